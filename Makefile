@@ -26,6 +26,7 @@ lint: $(VENV)/.built
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 venv: .venv/.built
 

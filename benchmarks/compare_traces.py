@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from harness import Layout
+from harness.compare.explanation import describe
 from harness.compare.judge import judge
-from harness.compare.trace import read_trace
 from harness.rank import recording
 from harness.report.html import write_html
-from harness.report.terminal import describe
 from harness.results import CaseResult, JobResult, Results, write_results
+from harness.trace.reader import read_trace
 
 LAYOUT = Layout.parse("dp2-tp2")
 MEMORY_LIMIT_MB = 500

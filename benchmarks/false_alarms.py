@@ -20,10 +20,10 @@ from typing import Any
 from benchmarks.comparisons import comparison
 from cases.kto.settings import Setup
 from cases.recipe import Recipe
-from harness.compare.names import kind_of
+from harness.compare.explanation import describe
 from harness.compare.verdict import Check
 from harness.parity import Runner
-from harness.report.terminal import describe
+from harness.trace.names import kind_of
 
 LLAMA = ("tp2-sp-pir", "tp4-sp-pir", "dp2-tp2-sp-pir", "dp2-tp2-pp2-sp-pir", "tp2-sp", "dp2-tp2-sp")
 AUTO_TRAINER = ("tp2-sp-pir-stored", "dp2-tp2-sp-pir-recompute", "tp2-pp2-sp-pir-recompute")

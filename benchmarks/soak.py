@@ -145,11 +145,11 @@ def living_ranks(folder):
 
 
 def footprint(main):
-    """The resident MB and open files of the main run's pytest processes, and of its server and keeper."""
+    """The resident MB and open files of the main run's pytest processes, and of its server and supervisor."""
     top = psutil.Process(main.pid)
     workers = top.children()
-    keepers = [keeper for worker in workers for keeper in worker.children()]
-    servers = [server for keeper in keepers for server in keeper.children()]
+    keepers = [supervisor for worker in workers for supervisor in worker.children()]
+    servers = [server for supervisor in keepers for server in supervisor.children()]
     groups = {"pytest": [top, *workers], "server": keepers + servers} if servers else {}
     return {
         name: (sum(each.memory_info().rss for each in group) >> 20, sum(each.num_fds() for each in group))

@@ -1,7 +1,5 @@
 """Running the built-in cases from any folder."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +18,7 @@ def pytest_arguments(arguments: Sequence[str] = ()) -> list[str]:
     (``cases/kto``), or from inside the cases' folder (``kto``).
     """
     return [
-        *("-c", os.devnull, "-p", "no:cacheprovider", "-p", "harness.session.targets"),
+        *("-c", os.devnull, "-p", "no:cacheprovider", "-p", "harness.plugin.builtin_paths"),
         f"--rootdir={cases_folder().parent}",
         f"--confcutdir={cases_folder()}",
         # The default mode would put site-packages ahead of a checkout that is under test.

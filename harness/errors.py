@@ -1,9 +1,6 @@
 """The errors that users meet. Each message names the thing, the cause and the next step."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from harness.compare.verdict import Verdict
+from pathlib import Path
 
 
 class HarnessError(Exception):
@@ -34,7 +31,6 @@ class JobError(HarnessError):
         self.summary = summary or message.partition("\n")[0]
 
 
-class ParityError(AssertionError):
-    """A parallel job did not compute what one card computes, or nothing shows that it did."""
-
-    verdict: "Verdict"
+def short_path(path: Path) -> str:
+    """A path as a message shows it: relative, if it is inside the working folder."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from harness.errors import LayoutError
 
+Device = Literal["cpu", "gpu"]
+
 #: The dimensions that multiply into the world size, slowest first. This is fleet's default order.
 GRID = ("dp", "pp", "sharding", "tp")
-MAX_RANKS = 4096
+MAX_LAYOUT_RANKS = 4096
 
 _DEGREES = ("dp", "tp", "pp", "vpp", "sharding", "stage", "ep")
 _SWITCHES = ("sp", "pir")
@@ -45,9 +48,9 @@ class Layout:
             raise LayoutError("stage is sharding's stage, so it needs sharding2 or more")
         if self.dp % self.ep:
             raise LayoutError(f"ep regroups the dp ranks, so ep{self.ep} needs a multiple of it for dp")
-        if self.world_size > MAX_RANKS:
+        if self.world_size > MAX_LAYOUT_RANKS:
             factors = " x ".join(f"{name}{getattr(self, name)}" for name in GRID)
-            raise LayoutError(f"{factors} is {self.world_size} ranks, and the limit is {MAX_RANKS}")
+            raise LayoutError(f"{factors} is {self.world_size} ranks, and the limit is {MAX_LAYOUT_RANKS}")
 
     @classmethod
     def parse(cls, text: str | Layout) -> Layout:

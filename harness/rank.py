@@ -1,7 +1,5 @@
 """What a job is handed: its place in the layout, and the means to record what it computes."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -11,14 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from harness.compare.arrays import load
-from harness.compare.grid import position
-from harness.compare.trace import Array, Trace, read_trace
-from harness.compare.whole import read_tensor
-from harness.compare.writer import TraceWriter
 from harness.errors import HarnessError
-from harness.launch.hooks import Device
-from harness.layout import GRID, Layout
+from harness.layout import GRID, Device, Layout
+from harness.trace.arrays import load
+from harness.trace.assembly import read_tensor
+from harness.trace.grid import position
+from harness.trace.reader import Array, Trace, read_trace
+from harness.trace.writer import TraceWriter
 
 
 @dataclass(frozen=True)
@@ -104,18 +101,7 @@ class Rank:
         sum_over, mean_over: the dimensions over which the ranks' values add up, or average, to the whole.
         dtype: the precision that the value was computed in, where that is lower than its own.
         """
-        self._writer.add(
-            name,
-            value,
-            step=step,
-            split=split,
-            index=index,
-            flat=flat,
-            shape=shape,
-            sum_over=sum_over,
-            mean_over=mean_over,
-            dtype=dtype,
-        )
+        self._writer.add(name, value, step, split, index, flat, shape, sum_over, mean_over, dtype)
 
     def declare(self, key: str, value: Any) -> None:
         """Store a JSON fact in the trace. docs/traces.md lists those that the comparison reads."""

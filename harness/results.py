@@ -1,7 +1,5 @@
 """What a pytest run found, as plain values, and ``report.json``, which stores them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path

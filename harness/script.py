@@ -35,6 +35,6 @@ class Script:
         return f"Script({', '.join(map(repr, [str(self.path), *self.arguments]))})"
 
     def __call__(self, rank: Rank) -> None:
-        from harness.paddle.script import run
+        from harness.paddle.trainers.scripts import run
 
-        run(rank, self)
+        run(rank, self.path, self.arguments, self.steps, self.batch_size)

@@ -1,17 +1,13 @@
 """Frozen dataclasses as versioned JSON files, written whole or not at all."""
 
-from __future__ import annotations
-
-import dataclasses
 import json
-import types
-import typing
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
+
+import msgspec
 
 from harness.errors import HarnessError
 
@@ -56,47 +52,6 @@ def read(path: Path, kind: type[T], format_name: str, version: int) -> T:
             "use the release that wrote it, or write it again"
         )
     try:
-        return build(kind, data)
-    except (TypeError, ValueError) as error:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
         raise HarnessError(f"{path} is damaged: {error}") from None
-
-
-def build(kind: type[T], data: object) -> T:
-    """Make a dataclass from parsed JSON, checking each field against its annotation."""
-    return typing.cast(T, _builder(typing.cast(Any, kind))(data))
-
-
-def _expect(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError(f"found {value!r:.60} where {kinds[0].__name__} belongs")
-    return value
-
-
-def _choose(value: Any, choices: tuple[str, ...]) -> Any:
-    if value not in choices:
-        raise ValueError(f"found {value!r:.60} where one of {', '.join(choices)} belongs")
-    return value
-
-
-@cache
-def _builder(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return lambda value: value
-    if dataclasses.is_dataclass(kind):
-        fields = {name: _builder(hint) for name, hint in typing.get_type_hints(kind).items()}
-        make = typing.cast(Any, kind)
-        return lambda data: make(**{k: fields[k](v) for k, v in _expect(data, dict).items() if k in fields})
-    if origin is Literal:
-        return lambda value: _choose(value, arguments)
-    if origin in (types.UnionType, typing.Union):
-        present = _builder(arguments[0])
-        return lambda value: None if value is None else present(value)
-    if origin is tuple:
-        item = _builder(arguments[0])
-        return lambda values: tuple(map(item, _expect(values, list)))
-    if origin is dict:
-        name, entry = map(_builder, arguments)
-        return lambda data: {name(key): entry(value) for key, value in _expect(data, dict).items()}
-    accepted = (float, int) if kind is float else (kind,)
-    return lambda value: _expect(value, *accepted)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli import main
-from harness.paddle.install import problems
+from harness.paddle.setup.requirements import problems
 from tests.launch.support import stand_in_gpus, uuid_of
 
 GOOD = {
@@ -47,7 +47,7 @@ def test_a_good_install_has_no_problem(changes):
 
 
 @pytest.mark.parametrize(
-    ("changes", "remedy", "grave"),
+    ("changes", "remedy", "fatal"),
     [
         ({"paddlepaddle-gpu": "3.3.0"}, "pip uninstall paddlepaddle paddlepaddle-gpu", True),
         ({"paddlepaddle": None}, "pytest-multigpu[cpu]", False),
@@ -64,17 +64,17 @@ def test_a_good_install_has_no_problem(changes):
         ({"setuptools": None}, "pip install 'setuptools'", True),
     ],
 )
-def test_each_bad_install_has_its_remedy(changes, remedy, grave):
+def test_each_bad_install_has_its_remedy(changes, remedy, fatal):
     (problem,) = diagnose(changes)
     assert remedy in problem.remedy
-    assert problem.grave == grave
+    assert problem.fatal == fatal
 
 
 def test_python_3_13_is_named(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "version_info", (3, 13, 0))
         (problem,) = diagnose({})
-    assert problem.grave
+    assert problem.fatal
     assert "3.12" in problem.remedy
 
 
@@ -89,8 +89,8 @@ def test_this_environment_passes_with_a_real_all_reduce(capsys):
 
 @needs_paddle
 def test_a_wrong_sum_fails(capsys, monkeypatch):
-    monkeypatch.setattr("harness.commands.doctor.all_reduce", lambda rank: rank.index + 1)
-    monkeypatch.setattr("harness.commands.doctor.find_spec", lambda name: name == "paddle" or None)
+    monkeypatch.setattr("harness.cli.doctor.all_reduce", lambda rank: rank.index + 1)
+    monkeypatch.setattr("harness.cli.doctor.find_spec", lambda name: name == "paddle" or None)
     assert main(["doctor", "--device=cpu"]) == 1
     assert "gave [1, 2], not [3, 3]" in capsys.readouterr().out
 
@@ -98,8 +98,8 @@ def test_a_wrong_sum_fails(capsys, monkeypatch):
 def test_one_gpu_is_listed_but_cannot_judge_two_ranks(capsys, monkeypatch):
     stand_in_gpus(["H100"], monkeypatch.setattr)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("harness.commands.doctor.find_spec", lambda name: None)
-    monkeypatch.setattr("harness.paddle.runtime.choose_device", lambda requested: "gpu")
+    monkeypatch.setattr("harness.cli.doctor.find_spec", lambda name: None)
+    monkeypatch.setattr("harness.paddle.environment.choose_device", lambda requested: "gpu")
     assert main(["doctor"]) == 2
     output, errors = capsys.readouterr()
     assert f"{uuid_of(0)}: H100, 80 GiB\nbackend   GPU ranks, with NCCL" in output

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.compare.grid import Grid
 from harness.errors import LayoutError
 from harness.layout import GRID, Layout
 from harness.rank import recording
+from harness.trace.grid import Grid
 
 degrees = st.integers(1, 3)
 

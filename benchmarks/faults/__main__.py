@@ -16,8 +16,8 @@ from benchmarks.faults import fresh, own, reported
 from benchmarks.faults.planting import PlantingError
 from benchmarks.faults.trial import Fault, final_loss, is_caught, judged, place
 from harness import JobError
+from harness.compare.explanation import describe
 from harness.parity import Runner
-from harness.report.terminal import describe
 
 TABLES = {"reported": reported.FAULTS, "own": own.FAULTS, "fresh": fresh.FAULTS}
 #: How far the final loss may move in the check that this is measured against.

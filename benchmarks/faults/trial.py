@@ -9,12 +9,12 @@ from fnmatch import fnmatchcase
 from benchmarks.comparisons import comparison
 from benchmarks.faults.planting import Edit, Planted, PlantingError
 from harness import Layout
-from harness.compare.trace import read_trace
 from harness.compare.verdict import Verdict
-from harness.compare.whole import read_tensor
 from harness.parity import Case, Runner
 from harness.parity.runner import Job
 from harness.rank import Probe
+from harness.trace.assembly import read_tensor
+from harness.trace.reader import read_trace
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness import JobError
-from harness.launch import travel
+from harness.launch import serialisation
 from harness.parity.runner import Case
 
 
@@ -59,7 +59,7 @@ def pytest_configure(config):
         about = {"name": folder.name, "layout": str(layout), "ranks": layout.world_size, "fails": False}
         file = saved / f"{time.monotonic_ns()}.json"
         # A baseline comes wrapped in the watch on its inputs, which the stock way has no use for.
-        file.with_suffix(".job").write_bytes(travel.pack_job(getattr(job, "job", job)))
+        file.with_suffix(".job").write_bytes(serialisation.pack_job(getattr(job, "job", job)))
         try:
             return run(case, kind, Stepped(job), layout, folder, probe, timeout)
         except JobError:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import wrapt
 
-from harness.launch import travel
-from harness.paddle.cluster import Member, enlisted, membership
+from harness.launch import serialisation
+from harness.paddle.setup.cluster import ExternalRank, external_rank, launched_rank
 from harness.rank import recording
 
 saved = Path(sys.argv[1])
@@ -16,13 +16,13 @@ about = json.loads(saved.read_text())
 sys.path[:] = about["path"]
 for speed_up in ("rewriting", "shortcuts"):
     wrapt.register_post_import_hook(
-        lambda module: setattr(module, "install", str), f"harness.paddle.{speed_up}"
+        lambda module: setattr(module, "install", str), f"harness.paddle.compiled.{speed_up}"
     )
 
-member = membership() or Member(0, (("127.0.0.1", 0),))
+member = launched_rank() or ExternalRank(0, (("127.0.0.1", 0),))
 with (
     tempfile.TemporaryDirectory() as folder,
     recording(Path(folder), member.index, about["layout"]) as rank,
-    enlisted(member, "cpu"),
+    external_rank(member, "cpu"),
 ):
-    travel.unpack_job(saved.with_suffix(".job").read_bytes())(rank)
+    serialisation.unpack_job(saved.with_suffix(".job").read_bytes())(rank)

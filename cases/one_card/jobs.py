@@ -7,8 +7,7 @@ from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.transformers import LlamaForCausalLM
 
 from harness import Rank
-from harness.paddle import seed_weights, watch
-from harness.paddle.trainer import sample_digest
+from harness.paddle import sample_digest, seed_weights, watch
 
 from .. import data
 from ..recipe import Recipe

@@ -1,1 +1,1 @@
-"""Traces, putting slices together, tolerances and the verdict, in plain NumPy."""
+"""Tolerances, the verdict and its diagnosis, in NumPy."""

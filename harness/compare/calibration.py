@@ -1,15 +1,13 @@
 """The noise of a baseline: how far each tensor moves when the weights are nudged by a rounding error."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness import stored
 from harness.compare.measure import measure_all
-from harness.compare.trace import Trace
 from harness.errors import HarnessError
+from harness.trace.reader import Trace
 
 FORMAT, VERSION = "multigpu-calibration", 1
 

@@ -3,8 +3,6 @@
 A rank multiplies its gradients by ``limit / max(norm, limit)``, and records the norm that it saw.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -13,12 +11,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from harness.compare.measure import number
-from harness.compare.names import kind_of, position
-from harness.compare.placement import windows
-from harness.compare.suspect import Suspect
-from harness.compare.trace import Trace
+from harness.compare.mismatch import Mismatch
 from harness.compare.verdict import Check
-from harness.compare.whole import Whole
+from harness.trace.assembly import FullTensor
+from harness.trace.names import kind_of, position
+from harness.trace.placement import windows
+from harness.trace.reader import Trace
 
 
 @dataclass(frozen=True)
@@ -31,17 +29,17 @@ class Clipping:
     #: The gradients that were right until they were clipped.
     spread: frozenset[Check] = frozenset()
 
-    def undone(self, suspect: Suspect) -> Suspect:
+    def undone(self, mismatch: Mismatch) -> Mismatch:
         """A gradient as it would be, had each rank clipped it as the baseline did."""
-        if (kind_of(suspect.check.name), suspect.check.step) != ("grad", self.step):
-            return suspect
+        if (kind_of(mismatch.check.name), mismatch.check.step) != ("grad", self.step):
+            return mismatch
         copies = [
             replace(
                 copy, terms=tuple(replace(t, factor=self.factors.get(t.piece.rank, 1)) for t in copy.terms)
             )
-            for copy in suspect.found.copies
+            for copy in mismatch.found.copies
         ]
-        return replace(suspect, found=Whole(suspect.found.shape, tuple(copies)))
+        return replace(mismatch, found=FullTensor(mismatch.found.shape, tuple(copies)))
 
     def in_order(self, checks: Sequence[Check]) -> list[Check]:
         """A gradient that only clipping made wrong went wrong after the norm did."""
@@ -62,28 +60,28 @@ def find_clipping(baseline: Trace, other: Trace, checks: Sequence[Check]) -> Cli
     norm = next((check for check in step if check.name == "grad_norm"), None)
     if norm is None or not norm.baseline_value:
         return Clipping()
-    copies = Suspect.read(baseline, other, norm).found
-    norms = {rank: number(Whole(copies.shape, (copy,))) for copy in copies.copies for rank in copy.ranks}
-    gradients = [Suspect.read(baseline, other, check) for check in step if kind_of(check.name) == "grad"]
+    copies = Mismatch.read(baseline, other, norm).found
+    norms = {rank: number(FullTensor(copies.shape, (copy,))) for copy in copies.copies for rank in copy.ranks}
+    gradients = [Mismatch.read(baseline, other, check) for check in step if kind_of(check.name) == "grad"]
     limit = _limit(gradients, norm.baseline_value, norms)
     if limit is None:
         return Clipping()
     clipping = Clipping(
         first.step, {rank: max(norm.baseline_value, limit) / max(own, limit) for rank, own in norms.items()}
     )
-    undone = (clipping.undone(suspect) for suspect in gradients if suspect.check.differs)
-    spread = frozenset(suspect.check for suspect in undone if suspect.fits(suspect.found.copies))
+    undone = (clipping.undone(mismatch) for mismatch in gradients if mismatch.check.differs)
+    spread = frozenset(mismatch.check for mismatch in undone if mismatch.fits(mismatch.found.copies))
     # Only a failure can be the cause of others.
     causes = [c for c in (norm, *(s.check for s in gradients)) if c.differs and c not in spread]
     return replace(clipping, spread=spread) if causes else Clipping()
 
 
-def _limit(gradients: Sequence[Suspect], expected_norm: float, norms: Mapping[int, float]) -> float | None:
+def _limit(gradients: Sequence[Mismatch], expected_norm: float, norms: Mapping[int, float]) -> float | None:
     """The norm that gradients are clipped to, if either run reached it."""
     squares = (
-        np.square(suspect.expected.bounds(window, np.float64)[0]).sum()
-        for suspect in gradients
-        for window in windows(suspect.expected.shape)
+        np.square(mismatch.expected.bounds(window, np.float64)[0]).sum()
+        for mismatch in gradients
+        for window in windows(mismatch.expected.shape)
     )
     if 0 < (applied := math.sqrt(sum(squares))) < 0.999 * expected_norm:
         return applied
@@ -92,6 +90,6 @@ def _limit(gradients: Sequence[Suspect], expected_norm: float, norms: Mapping[in
     held = (
         (s, [c for c in s.found.copies if rank in c.ranks]) for s in gradients[:: len(gradients) // 16 + 1]
     )
-    factors = [factor for suspect, copies in held if (factor := suspect.factor(copies))]
+    factors = [factor for mismatch, copies in held if (factor := mismatch.factor(copies))]
     limit = statistics.median_high(factors) * norms[rank] if factors else 0
     return limit if expected_norm <= limit < 0.999 * norms[rank] else None

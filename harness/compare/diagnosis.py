@@ -1,7 +1,5 @@
 """What the numbers of a failure say about its cause. A cause is named only if it explains all the error."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,20 +9,20 @@ import numpy as np
 
 from harness.compare.clipping import Clipping
 from harness.compare.measure import distances
-from harness.compare.names import kind_of, name_ranks
-from harness.compare.suspect import Suspect
-from harness.compare.trace import Trace
+from harness.compare.mismatch import Mismatch
 from harness.compare.verdict import Check
-from harness.compare.whole import Copy
 from harness.layout import GRID, Layout
+from harness.trace.assembly import Copy
+from harness.trace.names import kind_of, name_ranks
+from harness.trace.reader import Trace
 
 #: Pairs of slices are tried against each other up to this many slices.
-_MOST_SLICES = 16
+_MAX_SLICES = 16
 
 
-def wrong_ranks(suspect: Suspect) -> tuple[int, ...]:
+def wrong_ranks(mismatch: Mismatch) -> tuple[int, ...]:
     """The ranks that hold a wrong value; all of them, where copies differ only from each other."""
-    return _ranks(suspect.wrong or suspect.found.copies)
+    return _ranks(mismatch.wrong or mismatch.found.copies)
 
 
 def _ranks(copies: Sequence[Copy]) -> tuple[int, ...]:
@@ -49,8 +47,8 @@ def diagnose(baseline: Trace, other: Trace, checks: Sequence[Check], clipping: C
     if first.problem:
         return ()
 
-    def unclipped(check: Check) -> Suspect:
-        return clipping.undone(Suspect.read(baseline, other, check))
+    def unclipped(check: Check) -> Mismatch:
+        return clipping.undone(Mismatch.read(baseline, other, check))
 
     gradients = [c for c in checks if (c.step, kind_of(c.name), c.problem) == (first.step, "grad", None)]
     with np.errstate(all="ignore"):
@@ -64,11 +62,11 @@ def diagnose(baseline: Trace, other: Trace, checks: Sequence[Check], clipping: C
     )
 
 
-def _explain(suspect: Suspect) -> list[str]:
-    if not suspect.is_consistent(suspect.expected):
+def _explain(mismatch: Mismatch) -> list[str]:
+    if not mismatch.is_consistent(mismatch.expected):
         return ["the baseline's own copies disagree"]
-    theories = (_unreduced, _scaled, _misplaced, _confined)
-    return list(itertools.islice((line for theory in theories for line in theory(suspect)), 1))
+    hypotheses = (_unreduced, _scaled, _misplaced, _confined)
+    return list(itertools.islice((line for hypothesis in hypotheses for line in hypothesis(mismatch)), 1))
 
 
 def _dimension_sets(layout: Layout) -> Iterator[tuple[str, ...]]:
@@ -77,67 +75,67 @@ def _dimension_sets(layout: Layout) -> Iterator[tuple[str, ...]]:
         yield from (names for names in itertools.combinations(active, count) if not {"dp", "ep"} <= {*names})
 
 
-def _unreduced(suspect: Suspect) -> Iterator[str]:
+def _unreduced(mismatch: Mismatch) -> Iterator[str]:
     """Copies that disagree, and whose sum or mean is right."""
-    if suspect.is_consistent(suspect.found):
+    if mismatch.is_consistent(mismatch.found):
         return
-    layout = suspect.trace.layout
+    layout = mismatch.trace.layout
     for names in _dimension_sets(layout):
         merged: dict[tuple[int, ...], list[Copy]] = {}
-        for copy in suspect.found.copies:
-            merged.setdefault(suspect.trace.grid.groups(names)[copy.ranks[0]], []).append(copy)
+        for copy in mismatch.found.copies:
+            merged.setdefault(mismatch.trace.grid.groups(names)[copy.ranks[0]], []).append(copy)
         sums = [Copy(sum((c.terms for c in group), ()), group[0].divisor) for group in merged.values()]
         count = len(next(iter(merged.values())))
         for word, factor in (("sum", 1), ("mean", count)):
-            if suspect.fits_over(factor, sums):
+            if mismatch.fits_over(factor, sums):
                 over = " and ".join(names)
                 where = name_ranks(list(range(count))) if len(names) == 1 else "ranks"
                 cause = f"an all-reduce over {over} is missing"
                 yield f"the copies on {over} {where} disagree, and their {word} matches: {cause}"
 
 
-def _scaled(suspect: Suspect, copies: Sequence[Copy] = ()) -> Iterator[str]:
+def _scaled(mismatch: Mismatch, copies: Sequence[Copy] = ()) -> Iterator[str]:
     """Right, but for a constant factor."""
-    copies = copies or suspect.found.copies
-    factor = suspect.factor(copies)
+    copies = copies or mismatch.found.copies
+    factor = mismatch.factor(copies)
     if factor == 0:
         yield "it is all zeros"
     elif factor is not None:
-        named = _name_factor(suspect, factor, copies)
-        # Any one number is some multiple of another, so only a telling factor says anything about it.
-        if named or math.prod(suspect.found.shape) > 1:
+        named = _name_factor(mismatch, factor, copies)
+        # Any one number is some multiple of another, so only a significant factor says anything about it.
+        if named or math.prod(mismatch.found.shape) > 1:
             yield f"it is {named or f'{factor:.6g} times the baseline'}"
 
 
-def _name_factor(suspect: Suspect, factor: float, copies: Sequence[Copy]) -> str | None:
-    layout = suspect.trace.layout
+def _name_factor(mismatch: Mismatch, factor: float, copies: Sequence[Copy]) -> str | None:
+    layout = mismatch.trace.layout
     counts: dict[int, list[str]] = {}
     for names in _dimension_sets(layout):
         count = math.prod(getattr(layout, name) for name in names)
         if len(names) == 1 or count not in counts:
             counts.setdefault(count, []).append(f"the {' x '.join(names)} degree")
-    for number, meaning in ((layout.vpp, "the vpp degree"), (suspect.trace.facts.get("accumulation"), "")):
+    for number, meaning in ((layout.vpp, "the vpp degree"), (mismatch.trace.facts.get("accumulation"), "")):
         if isinstance(number, int) and number > 1:
             counts.setdefault(number, []).append(meaning or "the accumulation count")
     for count, meanings in counts.items():
         source = f"{count} is {' and '.join(meanings)}"
-        if factor > 1 and suspect.fits_over(count, copies):
+        if factor > 1 and mismatch.fits_over(count, copies):
             return f"{count} times the baseline, and {source}: a sum stands for a mean, or is taken twice"
-        if factor < 1 and suspect.fits_over(1 / count, copies):
+        if factor < 1 and mismatch.fits_over(1 / count, copies):
             return f"1/{count} of the baseline, and {source}: a mean stands for a sum, or it is divided twice"
     return None
 
 
-def _misplaced(suspect: Suspect) -> Iterator[str]:
+def _misplaced(mismatch: Mismatch) -> Iterator[str]:
     """Slices that hold what belongs in another slice."""
-    places = {c.terms[0].placement: c for c in reversed(suspect.found.copies)}
-    if not 1 < len(places) <= _MOST_SLICES:
+    places = {c.terms[0].placement: c for c in reversed(mismatch.found.copies)}
+    if not 1 < len(places) <= _MAX_SLICES:
         return
     moves = {}
-    for copy in suspect.wrong:
+    for copy in mismatch.wrong:
         for place, owner in places.items():
             moved = replace(copy, terms=tuple(replace(term, placement=place) for term in copy.terms))
-            if all(term.placement.shape == place.shape for term in copy.terms) and suspect.fits([moved]):
+            if all(term.placement.shape == place.shape for term in copy.terms) and mismatch.fits([moved]):
                 moves[copy.ranks[0]] = (copy.terms[0].placement, place, owner.ranks[0])
                 break
         else:
@@ -148,27 +146,27 @@ def _misplaced(suspect: Suspect) -> Iterator[str]:
         yield f"slices are {'swapped' if swapped else 'repeated'}: {', '.join(told[:4])}"
 
 
-def _confined(suspect: Suspect) -> Iterator[str]:
+def _confined(mismatch: Mismatch) -> Iterator[str]:
     """An error that stays on some ranks, or in one region."""
-    wrong = suspect.wrong
-    if 0 < len(wrong) < len(suspect.found.copies):
-        how = next(_scaled(suspect, wrong), None) or ((region := _region(suspect)) and f"only in {region}")
+    wrong = mismatch.wrong
+    if 0 < len(wrong) < len(mismatch.found.copies):
+        how = next(_scaled(mismatch, wrong), None) or ((region := _region(mismatch)) and f"only in {region}")
         verb = "is" if len(_ranks(wrong)) == 1 else "are"
         yield f"only {name_ranks(_ranks(wrong))} {verb} wrong" + (f": there {how}" if how else "")
-    elif region := _region(suspect):
+    elif region := _region(mismatch):
         yield f"only the region {region} is wrong"
-    elif not suspect.is_consistent(suspect.found):
-        yield f"the copies on {name_ranks(_ranks(suspect.found.copies))} disagree with each other"
+    elif not mismatch.is_consistent(mismatch.found):
+        yield f"the copies on {name_ranks(_ranks(mismatch.found.copies))} disagree with each other"
 
 
-def _region(suspect: Suspect) -> str | None:
+def _region(mismatch: Mismatch) -> str | None:
     """The box around the wrong elements, if it is at most half the tensor and the rest is clearly right."""
-    shape, allowed = suspect.found.shape, suspect.check.allowed
+    shape, allowed = mismatch.found.shape, mismatch.check.allowed
     # An error that barely passes the allowance shows in a few elements even when it is everywhere.
-    if not shape or suspect.check.error < 10 * allowed:
+    if not shape or mismatch.check.error < 10 * allowed:
         return None
     first, last = list(shape), [0] * len(shape)
-    for run, _, difference in distances(suspect.expected, suspect.found):
+    for run, _, difference in distances(mismatch.expected, mismatch.found):
         for axis, at in enumerate(np.unravel_index(run.start + np.flatnonzero(difference > allowed), shape)):
             first[axis] = int(at.min(initial=first[axis]))
             last[axis] = int(at.max(initial=last[axis]))
@@ -179,17 +177,17 @@ def _region(suspect: Suspect) -> str | None:
     return f"[{', '.join(words)}] of {shape}"
 
 
-def _common_factor(gradients: Sequence[Suspect]) -> list[str]:
+def _common_factor(gradients: Sequence[Mismatch]) -> list[str]:
     """One factor that all of a step's gradients share."""
     # A gradient that is no more than its noise fits any factor.
-    telling = [suspect for suspect in gradients if suspect.check.scale > 4 * suspect.check.allowed]
-    if len(telling) < 2 or not all(suspect.check.differs for suspect in telling):
+    significant = [mismatch for mismatch in gradients if mismatch.check.scale > 4 * mismatch.check.allowed]
+    if len(significant) < 2 or not all(mismatch.check.differs for mismatch in significant):
         return []
-    witness = telling[0]
-    factor = witness.factor(witness.found.copies)
-    if not factor or not all(suspect.fits_over(factor, suspect.found.copies) for suspect in telling):
+    sample = significant[0]
+    factor = sample.factor(sample.found.copies)
+    if not factor or not all(mismatch.fits_over(factor, mismatch.found.copies) for mismatch in significant):
         return []
-    size = _name_factor(witness, factor, witness.found.copies) or f"{factor:.6g} times the baseline"
+    size = _name_factor(sample, factor, sample.found.copies) or f"{factor:.6g} times the baseline"
     return [f"every gradient is {size}"]
 
 

@@ -1,7 +1,5 @@
 """Two traces in, a verdict out."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,11 +7,11 @@ from harness.compare.calibration import Calibration
 from harness.compare.clipping import find_clipping
 from harness.compare.diagnosis import diagnose, wrong_ranks
 from harness.compare.measure import Measurement, measure_all
-from harness.compare.names import kind_of
-from harness.compare.suspect import Suspect
+from harness.compare.mismatch import Mismatch
 from harness.compare.tolerances import Allowance, Tolerance, allowances, as_tolerances, matches
-from harness.compare.trace import Trace
 from harness.compare.verdict import TOO_NOISY, Check, Verdict
+from harness.trace.names import kind_of
+from harness.trace.reader import Trace
 
 #: Finding the ranks at fault reads a tensor again, so it is done for the first failures only.
 _ATTRIBUTED = 8
@@ -38,8 +36,8 @@ def judge(
     clipping = find_clipping(baseline, other, checks)
     checks = clipping.in_order(checks)
     for at in [at for at, check in enumerate(checks) if check.differs][:_ATTRIBUTED]:
-        suspect = Suspect.read(baseline, other, checks[at])
-        ranks = wrong_ranks(suspect if checks[at] in clipping.spread else clipping.undone(suspect))
+        mismatch = Mismatch.read(baseline, other, checks[at])
+        ranks = wrong_ranks(mismatch if checks[at] in clipping.spread else clipping.undone(mismatch))
         checks[at] = replace(checks[at], ranks=ranks)
     problem = _unused(overrides, measurements) or _empty(measurements)
     return replace(

@@ -4,18 +4,17 @@ Nothing says how a layout cuts, transposes or orders an activation, so the two r
 as sorted lists. That can miss a fault, but it only ever adds a line to a failure that is already certain.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from harness.compare.names import Key, kind_of
 from harness.compare.tolerances import LIMITS
-from harness.compare.trace import Array, Trace, load
 from harness.compare.verdict import Check
+from harness.trace.arrays import join_rows
+from harness.trace.names import Key, kind_of
+from harness.trace.reader import Array, Trace, load
 
 
 def first_wrong_layer(baseline: Trace, other: Trace, first: Check) -> str | None:
@@ -163,10 +162,3 @@ def _factor(expected: Array, found: Array) -> float:
     if not (wanted and seen and np.isfinite(seen)):
         return 1.0
     return float(round(seen / wanted) if seen > wanted else 1 / round(wanted / seen))
-
-
-def join_rows(parts: Sequence[Array]) -> Array:
-    """The parts' rows, one under another; or their values in one row, if their rows differ in length."""
-    if len({part.shape[1:] for part in parts}) > 1 or not parts[0].ndim:
-        return np.concatenate([part.ravel() for part in parts])
-    return np.concatenate(parts)

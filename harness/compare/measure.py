@@ -1,18 +1,16 @@
 """How far each tensor of one run lies from the other run's, before any tolerance is applied."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from harness.compare.names import Key, kind_of, name_ranks, position
-from harness.compare.placement import Misfit, windows
-from harness.compare.trace import Array, Trace
-from harness.compare.whole import Whole, assemble
 from harness.layout import Layout
+from harness.trace.assembly import FullTensor, assemble
+from harness.trace.names import Key, kind_of, name_ranks, position
+from harness.trace.placement import AssemblyError, windows
+from harness.trace.reader import Array, Trace
 
 #: Finest first.
 PRECISIONS = ("float64", "float32", "float16", "bfloat16")
@@ -67,28 +65,30 @@ def _called(other: Trace) -> str:
     return "the other run" if other.layout == Layout() else str(other.layout)
 
 
-def pair(baseline: Trace, other: Trace, key: Key) -> tuple[Whole, Whole]:
+def pair(baseline: Trace, other: Trace, key: Key) -> tuple[FullTensor, FullTensor]:
     """The same tensor from both runs. Either may take its shape from the other."""
     for lacks in (other, baseline):
         if key not in lacks.pieces:
             whole_step = "" if key[1] in lacks.steps else f", as was all of step {key[1]}"
             holder = "the baseline" if lacks is other else _called(other)
-            raise Misfit(f"was recorded by {holder} only{whole_step}")
+            raise AssemblyError(f"was recorded by {holder} only{whole_step}")
     shape = None
     if baseline.layout.world_size > 1 and any(p.record.index is not None for p in baseline.pieces[key]):
         stated = next((p.record.whole_shape for p in baseline.pieces[key] if p.record.whole_shape), None)
         shape = assemble(other.pieces[key], other.grid, stated).shape
     try:
         expected = assemble(baseline.pieces[key], baseline.grid, shape)
-    except Misfit as error:
-        raise Misfit(f"in the baseline {error}") from None
+    except AssemblyError as error:
+        raise AssemblyError(f"in the baseline {error}") from None
     found = assemble(other.pieces[key], other.grid, expected.shape)
     if found.shape != expected.shape:
-        raise Misfit(f"has shape {found.shape}, and the baseline's is {expected.shape}{_hint(found, other)}")
+        raise AssemblyError(
+            f"has shape {found.shape}, and the baseline's is {expected.shape}{_hint(found, other)}"
+        )
     return expected, found
 
 
-def _hint(found: Whole, trace: Trace) -> str:
+def _hint(found: FullTensor, trace: Trace) -> str:
     if trace.layout.world_size == 1:
         return ""
     if not any(piece.record.split or piece.record.index for piece in found.pieces):
@@ -98,7 +98,7 @@ def _hint(found: Whole, trace: Trace) -> str:
 
 
 def distances(
-    expected: Whole, found: Whole, *, skip_gaps: bool = False
+    expected: FullTensor, found: FullTensor, *, skip_gaps: bool = False
 ) -> Iterator[tuple[range, Array, Array]]:
     """For each window: its run of elements, the baseline's values, and each element's worst difference.
 
@@ -119,7 +119,7 @@ def distances(
         yield window.run, low, difference
 
 
-def agree(expected: Whole, found: Whole, allowed: float) -> bool:
+def agree(expected: FullTensor, found: FullTensor, allowed: float) -> bool:
     """Whether the elements that `found` holds are all within `allowed`. It stops at the first that is not."""
     return all(block.max() <= allowed for _, _, block in distances(expected, found, skip_gaps=True))
 
@@ -132,15 +132,15 @@ def _measure(baseline: Trace, other: Trace, key: Key) -> Measurement:
             worst = float(difference.max())
             if difference.min() < 0:
                 at = np.unravel_index(run.start + int(difference.argmin()), expected.shape)
-                raise Misfit(
+                raise AssemblyError(
                     f"is missing a slice: no rank holds element {list(map(int, at))} of {found.shape}"
                 )
             if not math.isfinite(worst):
-                raise Misfit(_not_finite(expected, found))
+                raise AssemblyError(_not_finite(expected, found))
             scale, error = max(scale, float(values.max()), -float(values.min())), max(error, worst)
             if kind_of(key[0]) == "grad" and len(expected.shape) == 2:
                 stray = max(stray, _in_zero_rows(values, difference, expected.shape[1]))
-    except Misfit as problem:
+    except AssemblyError as problem:
         return Measurement(key, problem=str(problem))
     size = math.prod(expected.shape)
     value, wanted = (number(found), number(expected)) if size == 1 else (None, None)
@@ -154,13 +154,13 @@ def _in_zero_rows(values: Array, difference: Array, width: int) -> float:
     return float(difference.reshape(-1, width)[~values.reshape(-1, width).any(1)].max(initial=0))
 
 
-def number(whole: Whole) -> float:
+def number(whole: FullTensor) -> float:
     """The greatest copy of a tensor of one element."""
     return float(whole.bounds(next(windows(whole.shape)), np.float64)[1].item())
 
 
-def _not_finite(expected: Whole, found: Whole) -> str:
-    def ranks(whole: Whole) -> list[int]:
+def _not_finite(expected: FullTensor, found: FullTensor) -> str:
+    def ranks(whole: FullTensor) -> list[int]:
         return [
             term.piece.rank
             for copy in whole.copies
@@ -177,7 +177,7 @@ def _not_finite(expected: Whole, found: Whole) -> str:
     return f"holds NaN or infinity {' and '.join(places) or 'once its parts are added'}"
 
 
-def _precision(expected: Whole, found: Whole, baseline: Trace) -> str:
+def _precision(expected: FullTensor, found: FullTensor, baseline: Trace) -> str:
     if expected.is_integer or found.is_integer:
         return "exact"
     named: list[object] = [baseline.facts.get("precision")]

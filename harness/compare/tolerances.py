@@ -1,7 +1,5 @@
 """How much error each tensor is allowed. See docs/tolerances.md for the method."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,8 +9,8 @@ from numbers import Real
 
 from harness.compare.calibration import Calibration
 from harness.compare.measure import Measurement
-from harness.compare.names import kind_of
 from harness.errors import HarnessError
+from harness.trace.names import kind_of
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ def allowances(
     measurements: Sequence[Measurement], calibration: Calibration | None, overrides: Mapping[str, Tolerance]
 ) -> list[Allowance]:
     """One for each measurement. The first override that matches a name wins; integers take none."""
-    survey = _Survey(measurements, calibration) if calibration else None
+    model = _NoiseModel(measurements, calibration) if calibration else None
 
     def allowance(found: Measurement) -> Allowance:
         override = next((value for key, value in overrides.items() if matches(found.key[0], key)), None)
@@ -91,15 +89,15 @@ def allowances(
             return Allowance(0.0)
         if override and found.precision != "exact":
             return Allowance(float(override.atol + override.rtol * found.scale))
-        if survey:
-            return survey.allowance(found)
+        if model:
+            return model.allowance(found)
         return Allowance(0.0 if found.precision == "exact" else LIMITS[found.precision].ceiling * found.scale)
 
     return [allowance(found) for found in measurements]
 
 
-class _Survey:
-    """A calibration, with what each tensor borrows from its other steps and from its neighbours."""
+class _NoiseModel:
+    """A calibration, with the noise and scale of each name over all steps and of each kind in a step."""
 
     def __init__(self, measurements: Sequence[Measurement], calibration: Calibration) -> None:
         self.followed = calibration.followed

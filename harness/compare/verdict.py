@@ -1,7 +1,5 @@
 """The outcome of a comparison, as plain values."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Literal

@@ -29,8 +29,8 @@ class Executed:
         return cls(sum(1 << number for number in set(numbers) if number > 0))
 
     @classmethod
-    def read(cls, text: str) -> Executed:
-        """The inverse of `spell`."""
+    def decode(cls, text: str) -> Executed:
+        """The inverse of `encode`."""
         words = text.split()
         if ":" not in text:
             return cls.of_lines(map(int, words))
@@ -47,7 +47,7 @@ class Executed:
         return ends | {number for number, bit in enumerate(reversed(f"{self.lines:b}")) if bit == "1"}
 
 
-def spell(ran: Iterable[int] | Iterable[Arc]) -> str:
+def encode(ran: Iterable[int] | Iterable[Arc]) -> str:
     """Lines as "1 2 5", and arcs as "1:2 2:5"."""
     return " ".join(str(each) if isinstance(each, int) else f"{each[0]}:{each[1]}" for each in ran)
 

@@ -1,6 +1,4 @@
-"""What ``--against-base`` needs: the base's files, and the changes of results that the patch owns up to."""
-
-from __future__ import annotations
+"""What ``--against-base`` needs: the base's files, and the changes of results that the patch declares."""
 
 import tempfile
 from collections.abc import Iterator, Sequence

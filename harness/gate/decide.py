@@ -1,19 +1,17 @@
 """From the evidence to one verdict on the cases and the coverage."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from harness.coverage.data import Executed
-from harness.coverage.judge import Terms, Verdict, judge
-from harness.coverage.reports import Measurement
-from harness.coverage.source import analyse
+from harness.coverage.patch.assessment import CoverageVerdict, Criteria, judge
+from harness.coverage.patch.reports import LazyReport
+from harness.coverage.patch.source import analyse
 from harness.gate.evidence import Evidence, as_executed, is_undeclared_skip
-from harness.gate.orders import Place
+from harness.gate.protocol import Place
 from harness.gate.target import Target
-from harness.report.summary import Case, Outcome, Summary
+from harness.report.summary import CaseLabel, CaseSummary, Summary
 from harness.results import CaseResult
 
 
@@ -44,12 +42,12 @@ def decide_cases(evidence: Evidence) -> Summary:
     return Summary(2 if problems else int(failed), problems, cases=cases, notes=notes)
 
 
-def decide(terms: Terms, target: Target, evidence: Evidence, others: Sequence[Measurement]) -> Summary:
+def decide(criteria: Criteria, target: Target, evidence: Evidence, others: Sequence[LazyReport]) -> Summary:
     summary = decide_cases(evidence)
     nothing = Executed(arcs=frozenset() if target.stamp.branch else None)
     ran = as_executed(evidence.ran)
-    ours = Measurement.of("the cases' coverage", {p: nothing | ran.get(p, nothing) for p in target.files})
-    verdict = judge(terms, [ours, *others])
+    ours = LazyReport.of("the cases' coverage", {p: nothing | ran.get(p, nothing) for p in target.files})
+    verdict = judge(criteria, [ours, *others])
     problems = [*summary.problems, *_nothing_ran(evidence), *verdict.problems]
     return replace(
         summary,
@@ -68,7 +66,7 @@ def _nothing_ran(evidence: Evidence) -> Iterator[str]:
         yield "no case ran on the base commit, so --against-base checked nothing: see the cases' notices"
 
 
-def _uncompared(verdict: Verdict, target: Target, evidence: Evidence) -> dict[str, frozenset[int]]:
+def _uncompared(verdict: CoverageVerdict, target: Target, evidence: Evidence) -> dict[str, frozenset[int]]:
     paths = sorted(verdict.patch.keys() & set(target.files))
     compared = as_executed({path: evidence.compared.get(path, "") for path in paths})
     files = analyse(target.checkout.root, compared)
@@ -77,15 +75,15 @@ def _uncompared(verdict: Verdict, target: Target, evidence: Evidence) -> dict[st
     }
 
 
-def _case(case: CaseResult, place: Place) -> Case:
+def _case(case: CaseResult, place: Place) -> CaseSummary:
     devices = tuple(sorted({job.device for job in case.jobs}))
-    message = case.notice or re.sub(r"^harness\.errors\.\w+: ", "", case.message)
+    message = case.notice or re.sub(r"^harness\.[\w.]+Error: ", "", case.message)
     if case.outcome == "xfailed" and case.known_bug:
         message = f"{case.known_bug}: {message}"
-    return Case(case.id, _outcome(case), message, place.path, place.line, devices)
+    return CaseSummary(case.id, _outcome(case), message, place.path, place.line, devices)
 
 
-def _outcome(case: CaseResult) -> Outcome:
+def _outcome(case: CaseResult) -> CaseLabel:
     if case.failed:
         return "failed"
     if is_undeclared_skip(case):

@@ -1,15 +1,13 @@
 """All that a gate run found before it judged, in a file from which shards and later attempts carry on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness import results, stored
-from harness.coverage.data import Executed, spell, union
+from harness.coverage.data import Executed, encode, union
 from harness.errors import HarnessError
-from harness.gate.orders import Place, Shard
+from harness.gate.protocol import Place, Shard
 from harness.gate.target import Stamp
 from harness.results import CaseResult, Results
 
@@ -26,7 +24,7 @@ class Evidence:
     selected: dict[str, Place] = field(default_factory=dict)
     #: The cases that were left to other shards.
     elsewhere: tuple[str, ...] = ()
-    #: What ran in each source file, as `spell` writes it: anywhere, and in passing parallel comparisons.
+    #: What ran in each source file, as `encode` writes it: anywhere, and in passing parallel comparisons.
     ran: dict[str, str] = field(default_factory=dict)
     compared: dict[str, str] = field(default_factory=dict)
     #: For each case that lost any, the ranks whose coverage is missing or damaged.
@@ -51,11 +49,11 @@ def is_undeclared_skip(case: CaseResult) -> bool:
 
 
 def as_text(files: Mapping[str, Executed]) -> dict[str, str]:
-    return {path: spell(sorted(ran.arcs or ()) or sorted(ran.numbers())) for path, ran in files.items()}
+    return {path: encode(sorted(ran.arcs or ()) or sorted(ran.numbers())) for path, ran in files.items()}
 
 
 def as_executed(*files: Mapping[str, str]) -> dict[str, Executed]:
-    return union((path, Executed.read(text)) for each in files for path, text in each.items())
+    return union((path, Executed.decode(text)) for each in files for path, text in each.items())
 
 
 def add(parts: Sequence[Evidence]) -> Evidence:

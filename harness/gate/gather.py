@@ -1,6 +1,8 @@
-"""Run pytest against the checkout, and account for every case and every process's coverage."""
+"""Running pytest against the checkout, and accounting for every case and every process's coverage.
 
-from __future__ import annotations
+The gate starts one pytest process for each planned run, and waits for it. A temporary folder carries the
+gate's configuration to that process, and the selection and coverage files back. It is removed afterwards.
+"""
 
 import os
 import subprocess
@@ -11,12 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.builtin import cases_folder
-from harness.coverage.ranks import is_measured, rank_file, rank_files
-from harness.coverage.tracing import Traced, executed_by, read_traced
+from harness.coverage.measuring.ranks import is_measured, rank_file, rank_files
+from harness.coverage.measuring.tracing import Traced, executed_by, read_traced
 from harness.errors import HarnessError
 from harness.gate.evidence import Evidence, add, as_text
-from harness.gate.orders import FOLDER_VARIABLE, Orders, Place, Selection, Shard
 from harness.gate.plan import Run
+from harness.gate.protocol import FOLDER_VARIABLE, GateConfig, Place, Selection, Shard
 from harness.gate.target import Target
 from harness.parity.base_commit import BaseCommit
 from harness.results import FILE_NAME, Results, read_results
@@ -50,7 +52,9 @@ def gather(
     for run in runs:
         with tempfile.TemporaryDirectory(prefix="multigpu-gate-") as name:
             folder = Path(name)
-            Orders(target.scope, run.builtin, str(cases_folder()), shard, tuple(settled), base).write(folder)
+            GateConfig(target.scope, run.builtin, str(cases_folder()), shard, tuple(settled), base).write(
+                folder
+            )
             results = _run_pytest(target, run, output, folder)
             parts.append(_account(target, shard, results, output, folder))
     evidence = add(parts)
@@ -64,7 +68,7 @@ def _run_pytest(target: Target, run: Run, output: Path, folder: Path) -> Results
     environment |= {"PYTHONPATH": os.pathsep.join(path), FOLDER_VARIABLE: str(folder)}
     report = output / FILE_NAME
     report.unlink(missing_ok=True)
-    arguments = ["-p", "harness.gate.plugin", *run.arguments, f"--multigpu-report={output}"]
+    arguments = ["-p", "harness.gate.pytest_side", *run.arguments, f"--multigpu-report={output}"]
     status = subprocess.call([sys.executable, "-c", _PYTEST, *arguments], cwd=run.folder, env=environment)
     # Its status is the one that counts: a plugin or a crash can come after the report.
     results = read_results(report) if report.exists() else Results()
@@ -111,7 +115,7 @@ def _account(target: Target, shard: Shard, results: Results, output: Path, folde
 def _processes(results: Results, output: Path, folder: Path) -> Iterator[_Process]:
     for case in results.cases:
         for job in case.jobs:
-            if job.shared or not is_measured(output / job.folder):
+            if job.shared or not is_measured(job.kind):
                 continue
             matched = case.outcome == "passed" and job.verdict is not None and job.verdict.passed
             for rank in range(job.world_size):

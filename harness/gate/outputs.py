@@ -1,13 +1,11 @@
 """The files of a gate run, beside the JSON and the comment that every verdict has."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from harness import results, stored
-from harness.coverage.cobertura import write_cobertura
+from harness.coverage.patch.cobertura import write_cobertura
 from harness.gate import evidence
-from harness.report.html import FileCoverage, PatchCoverage, write_html
+from harness.report.html import FileRow, PatchCoverage, write_html
 from harness.report.junit import junit
 from harness.report.summary import Summary, show_lines, show_percent, status_word
 from harness.results import Results
@@ -26,7 +24,7 @@ def write_reports(folder: Path, summary: Summary, found: Results) -> None:
     write_html(folder / "report.html", found, _patch_section(summary))
     stored.write_text(folder / "junit.xml", junit(summary, {case.id: case.seconds for case in found.cases}))
     if (verdict := summary.coverage) and verdict.report is not None:
-        checkout = verdict.terms.checkout
+        checkout = verdict.criteria.checkout
         write_cobertura(folder / COVERAGE, verdict.report, checkout.root, checkout.head)
 
 
@@ -35,10 +33,10 @@ def _patch_section(summary: Summary) -> PatchCoverage | None:
     if not (verdict := summary.coverage):
         return PatchCoverage(None, False, notes=problems) if problems else None
     return PatchCoverage(
-        show_percent(verdict.patch_totals, verdict.terms.settings),
+        show_percent(verdict.patch_totals, verdict.criteria.settings),
         not problems and not verdict.exit_status,
         [
-            FileCoverage(path, len(f.hits), len(f.misses), len(f.partials), show_lines(f.misses | f.partials))
+            FileRow(path, len(f.hits), len(f.misses), len(f.partials), show_lines(f.misses | f.partials))
             for path, f in verdict.patch.items()
         ],
         [

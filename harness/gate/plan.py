@@ -1,7 +1,5 @@
 """Which pytest runs a gate needs: the built-in cases under their own settings, the checkout's under its."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Sequence
@@ -12,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import builtin
-from harness.coverage.checkout import Checkout
+from harness.coverage.patch.checkout import Checkout
 from harness.errors import HarnessError
 
 #: What a file with a case in it says, or else the conftest.py or base class that marks it.

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.coverage.checkout import Checkout
-from harness.coverage.cobertura import digest
-from harness.coverage.scope import packages, under
-from harness.coverage.source import project_at
-from harness.coverage.tracing import Scope
+from harness.coverage.measuring.tracing import Scope
+from harness.coverage.patch.checkout import Checkout
+from harness.coverage.patch.cobertura import digest
+from harness.coverage.patch.scope import packages, under
+from harness.coverage.patch.source import project_at
 from harness.errors import HarnessError
 
 

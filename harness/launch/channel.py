@@ -1,7 +1,5 @@
 """Unix sockets between the launcher's processes: pickled messages that may carry other sockets."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import select
@@ -13,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 _LENGTH = struct.Struct("Q")
-_MOST_ATTACHMENTS = 253  # The kernel's limit for one message.
+_MAX_ATTACHMENTS = 253  # The kernel's limit for one message.
 _owned: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def own(end: socket.socket) -> socket.socket:
-    """Keep a socket out of forked children. Its closing is how others learn that this process died."""
+    """Close a socket in forked children, so that its peer sees it close when this process dies."""
     end.setblocking(True)  # Whatever default timeout the user's code has set.
     end.set_inheritable(False)
     _owned.add(end)
@@ -38,7 +36,7 @@ def pair(kind: socket.SocketKind = socket.SOCK_STREAM) -> tuple[socket.socket, s
     return own(near), own(far)
 
 
-def claim(name: str) -> socket.socket | None:
+def listen(name: str) -> socket.socket | None:
     """Listen on an abstract name, unless it is taken. It has no file, and is free once its holder dies."""
     end = own(socket.socket(socket.AF_UNIX))
     try:
@@ -50,7 +48,7 @@ def claim(name: str) -> socket.socket | None:
     return end
 
 
-def dial(name: str) -> socket.socket:
+def connect(name: str) -> socket.socket:
     """Connect to an abstract name without waiting for its holder to accept."""
     end = own(socket.socket(socket.AF_UNIX))
     end.setblocking(False)
@@ -63,11 +61,15 @@ def dial(name: str) -> socket.socket:
     return end
 
 
+def peer(end: socket.socket) -> tuple[int, ...]:
+    """The pid, user and group of the process at the other end."""
+    credentials = struct.Struct("iII")
+    return credentials.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
+
+
 def is_same_user(end: socket.socket) -> bool:
     """Abstract names have no permissions, so both ends ask the kernel who the other is."""
-    credentials = struct.Struct("iII")
-    _, user, _ = credentials.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
-    return bool(user == os.geteuid())
+    return peer(end)[1] == os.geteuid()
 
 
 def readable(ends: Iterable[socket.socket], timeout: float | None = None) -> list[socket.socket]:
@@ -94,7 +96,7 @@ def send(end: socket.socket, message: object, attached: Sequence[socket.socket] 
 def receive(end: socket.socket) -> tuple[Any, list[socket.socket]]:
     """The next message and the sockets that came with it. The message is None once the peer has gone."""
     with suppress(ConnectionError):
-        header, numbers, _, _ = socket.recv_fds(end, _LENGTH.size, _MOST_ATTACHMENTS)
+        header, numbers, _, _ = socket.recv_fds(end, _LENGTH.size, _MAX_ATTACHMENTS)
         attached = [own(socket.socket(fileno=number)) for number in numbers]
         if header:
             (length,) = _LENGTH.unpack(header)
@@ -106,19 +108,19 @@ def receive(end: socket.socket) -> tuple[Any, list[socket.socket]]:
     return None, []
 
 
-def hand_over(door: socket.socket, end: socket.socket) -> None:
-    """Pass a socket in one packet, so that many processes can share the door."""
+def send_socket(dispatch: socket.socket, end: socket.socket) -> None:
+    """Pass a socket in one packet, so that many processes can send through one dispatch socket."""
     with suppress(ConnectionError):
-        socket.send_fds(door, [b"."], [end.fileno()])
+        socket.send_fds(dispatch, [b"."], [end.fileno()])
 
 
-def take_over(door: socket.socket) -> socket.socket | None:
-    """The next socket that was handed over, or None once nobody holds the door."""
-    _, numbers, _, _ = socket.recv_fds(door, 1, 1)
+def receive_socket(dispatch: socket.socket) -> socket.socket | None:
+    """The next socket that was sent, or None once every sender has closed the dispatch socket."""
+    _, numbers, _, _ = socket.recv_fds(dispatch, 1, 1)
     return own(socket.socket(fileno=numbers[0])) if numbers else None
 
 
-def hang_up(end: socket.socket) -> None:
-    """Tell the peer that nothing more will come, while still hearing what it says."""
+def close_writing(end: socket.socket) -> None:
+    """Signal the end of the stream to the peer, and keep reading from it."""
     with suppress(OSError):
         end.shutdown(socket.SHUT_WR)

@@ -1,7 +1,5 @@
 """What this process may use: its GPUs, and how many CPU ranks its cores and memory can carry."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator
@@ -17,7 +15,7 @@ _RANKS_PER_CORE = 2
 #: would idle while the big job waited for the last small one, and again while a small one ran alone.
 _EXTRA_RANKS = 6
 _RANK_MEMORY = 512 * 2**20
-_MOST_CPU_SLOTS = 128  # Each is an open socket.
+_MAX_CPU_SLOTS = 128  # Each is an open socket.
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -100,7 +98,7 @@ def cpu_slots() -> list[str]:
     """A name for each CPU rank that may run at once. Runs that are pinned to other cores get other names."""
     cores = sorted(os.sched_getaffinity(0))
     count = math.ceil(min([len(cores), *_cpu_quotas()]) * _RANKS_PER_CORE) + _EXTRA_RANKS
-    count = min(count, ranks_that_fit_memory(), _MOST_CPU_SLOTS)
+    count = min(count, ranks_that_fit_memory(), _MAX_CPU_SLOTS)
     return [f"{cores[slot % len(cores)]}.{slot // len(cores)}" for slot in range(count)]
 
 

@@ -1,18 +1,15 @@
 """How a framework or a coverage tool takes part in a rank's life without the launcher knowing it."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-Device = Literal["cpu", "gpu"]
+from harness.layout import Device
 
 
 @dataclass(frozen=True)
-class Seat:
-    """One rank's place in a job."""
+class RankSpec:
+    """What one rank is told about itself and its job."""
 
     index: int
     world_size: int
@@ -24,6 +21,8 @@ class Seat:
     #: Ports held for this job: the master's, then one for each rank. A server must set
     #: ``SO_REUSEADDR`` to listen on one.
     ports: tuple[int, ...]
+    #: The caller's label for the job, which hooks may act on.
+    kind: str = ""
 
 
 class Hook:
@@ -37,7 +36,7 @@ class Hook:
         """Defaults for variables that are read at import. Called in the launching process."""
         return {}
 
-    def rank_environment(self, seat: Seat) -> dict[str, str]:
+    def rank_environment(self, spec: RankSpec) -> dict[str, str]:
         """The variables of one rank. Called in the launching process.
 
         They are set after `warm`. Only a spawned rank gets those that are read at import (``FLAGS_*``,
@@ -49,14 +48,18 @@ class Hook:
     def warm(self, device: Device) -> None:
         """Do the slow imports: once in a warm server, or in a spawned rank before it has a job."""
 
-    def around(self, seat: Seat) -> AbstractContextManager[None]:
+    def around(self, spec: RankSpec) -> AbstractContextManager[None]:
         """Surround the loading and running of the job, in the rank."""
         return nullcontext()
 
-    def last_words(self) -> str:
+    def is_skip(self, error: BaseException) -> bool:
+        """Whether an exception asks to skip the job. A skip never hides another rank's error."""
+        return False
+
+    def diagnostics(self) -> str:
         """Called once in each living rank of a job that has failed; the text joins the error.
 
-        A rank that is still at work, or has finished, calls it on another thread and has a second for it.
+        A rank that is still running, or has finished, calls it on another thread and has a second for it.
         One that has raised calls it on the main thread, before it leaves `around`.
         """
         return ""

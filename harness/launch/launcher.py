@@ -1,28 +1,41 @@
-"""Running one job on a set of fresh processes."""
+"""Running one job on a set of new processes.
+
+The launcher lives in the calling process. For each job it leases devices and ports, reserves a server from
+the pool, and monitors the ranks that the server starts. When the job ends, the server kills the ranks and
+the lease is released. Closing the launcher ends its running jobs and disconnects it from its servers.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.errors import HarnessError, JobError
-from harness.launch import channel, devices, leases, travel
-from harness.launch.explain import server_death
-from harness.launch.hooks import Device, Hook, Seat
-from harness.launch.messages import Assignment, Context, Hold, Recipe, Start, job_file, log_file, result_file
+from harness.launch import channel, devices, leases, monitor, serialisation
+from harness.launch.hooks import Hook, RankSpec
+from harness.launch.messages import (
+    Assignment,
+    Context,
+    HoldLease,
+    ServerConfig,
+    Start,
+)
 from harness.launch.pool import Pool
-from harness.launch.watch import watch
+from harness.layout import Device
 
 T = TypeVar("T")
 
-MOST_RANKS = 128
+MAX_JOB_RANKS = 128
+_log = logging.getLogger(__name__)
 
 
 class Launcher:
@@ -69,76 +82,69 @@ class Launcher:
 
     def run(
         self,
-        job: Callable[[Seat], T],
+        job: Callable[[RankSpec], T],
         world_size: int,
         *,
         folder: Path,
         timeout: float,
         import_path: tuple[str, ...] | None = None,
+        kind: str = "",
+        on_wait: Callable[[str | None], object] = lambda _: None,
     ) -> list[T]:
         """Call `job` in `world_size` new processes and return their results by rank, or raise `JobError`.
 
         The timeout starts once the job has its devices and its ranks have done the hooks' imports.
-        `import_path` is the ranks' ``sys.path``, by default this process's.
+        `import_path` is the ranks' ``sys.path``, by default this process's. `kind` labels the job for the
+        hooks. `on_wait` is told what the job is waiting for, and None once it has its devices.
         """
-        if not 1 <= world_size <= MOST_RANKS:
-            raise HarnessError(f"a job has 1 to {MOST_RANKS} ranks, not {world_size}")
+        if not 1 <= world_size <= MAX_JOB_RANKS:
+            raise HarnessError(f"a job has 1 to {MAX_JOB_RANKS} ranks, not {world_size}")
         if not timeout > 0:
             raise HarnessError(f"a job's timeout is a positive number of seconds, not {timeout}")
-        with self._idle:
-            if self._closer.fileno() < 0:
-                raise HarnessError("the launcher is closed")
-            self._running += 1
-        try:
-            packed = self._run(_pack(job), world_size, Path(folder).absolute(), timeout, import_path)
-        finally:
-            with self._idle:
-                self._running -= 1
-                self._idle.notify_all()
-        return [_unpack(index, result) for index, result in enumerate(packed)]
-
-    @cached_property
-    def _recipe(self) -> Recipe:
-        return Recipe(self.device, self.start, travel.pack(self._hooks), travel.modules_to_preload())
-
-    def _run(
-        self, job: bytes, world_size: int, folder: Path, timeout: float, import_path: tuple[str, ...] | None
-    ) -> list[bytes]:
+        folder, packed = Path(folder).absolute(), _pack(job)
         context = Context.here(_merge([hook.import_environment(self.device) for hook in self._hooks]))
         context = replace(context, path=import_path or context.path)
         candidates = self._candidates(world_size)
-        with self._idle:
-            recipe = self._recipe
         pool = context.environment.get(leases.POOL_VARIABLE, "")
         count = min(world_size, len(candidates))  # On CPU, a job too big for the machine gets all of it.
         # The server is chosen last, as it may die or go out of date while the job waits for devices.
         with (
-            leases.lease(candidates, count, pool, self._closed) as lease,
+            self._in_flight() as config,
+            leases.lease(candidates, count, pool, self._closed, on_wait) as lease,
             leases.hold_ports(1 + world_size) as ports,
-            self._pool.book(recipe, context) as booking,
+            self._pool.reserve(config, context) as reservation,
         ):
-            channel.send(booking.line, Hold(), list(lease.values()))
-            common = {leases.POOL_VARIABLE: str(booking.scratch)}
+            _log.debug("%s starts on %s, with ports %s", folder, ", ".join(lease), ports)
+            channel.send(reservation.connection, HoldLease(), list(lease.values()))
+            common = {leases.POOL_VARIABLE: str(reservation.scratch)}
             if self.device == "gpu":
                 common["CUDA_VISIBLE_DEVICES"] = ",".join(lease)
-            seats = [
-                Seat(i, world_size, self.device, folder, booking.scratch, ports) for i in range(world_size)
-            ]
+            first = RankSpec(0, world_size, self.device, folder, reservation.scratch, ports, kind)
             assignments = [
-                Assignment(seat, context, _merge([common, *(h.rank_environment(seat) for h in self._hooks)]))
-                for seat in seats
+                Assignment(spec, context, _merge([common, *(h.rank_environment(spec) for h in self._hooks)]))
+                for spec in (replace(first, index=index) for index in range(world_size))
             ]
-            folder.mkdir(parents=True, exist_ok=True)
-            for seat in seats:
-                log_file(seat).write_bytes(b"")
-            try:
-                job_file(seats[0]).write_bytes(job)
-                watch(booking, assignments, timeout, self._closed)
-                return [result_file(seat).read_bytes() for seat in seats]
-            except FileNotFoundError:
-                if channel.readable([booking.line], 0):  # The scratch folder went with the server.
-                    raise server_death(folder) from None
-                raise
+            results = monitor.execute(packed, reservation, assignments, timeout, self._closed)
+        return [_unpack(index, result) for index, result in enumerate(results)]
+
+    @contextmanager
+    def _in_flight(self) -> Iterator[ServerConfig]:
+        """Count a job while it runs, so that `close` waits for it."""
+        with self._idle:
+            if self._closer.fileno() < 0:
+                raise HarnessError("the launcher is closed")
+            config = self._config
+            self._running += 1
+        try:
+            yield config
+        finally:
+            with self._idle:
+                self._running -= 1
+                self._idle.notify_all()
+
+    @cached_property
+    def _config(self) -> ServerConfig:
+        return ServerConfig(self.device, self.start, serialisation.pack(self._hooks))
 
     def _candidates(self, world_size: int) -> dict[str, str]:
         """The devices that a job may lease, each with the queue that it waits in."""
@@ -162,7 +168,7 @@ def _pack(job: object) -> bytes:
     if not callable(job):
         raise JobError(f"a job is a callable that each rank calls, not {type(job).__name__}")
     try:
-        return travel.pack_job(job)
+        return serialisation.pack_job(job)
     except Exception as error:
         raise JobError(
             f"the job cannot be sent to its ranks: {error}. Create such objects inside the job, "

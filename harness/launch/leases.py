@@ -2,17 +2,16 @@
 
 To hold a device is to listen on an abstract socket that is named after it, so the kernel frees it when
 its holder dies and no file is left. To wait for one is to connect: the connection breaks at its release.
-A job that waits also holds a ticket, named after the time it came, and later jobs let it go first.
+A job that waits also holds a ticket, named after its time of arrival, and later jobs let it go first.
 """
 
-from __future__ import annotations
-
 import hashlib
+import logging
 import os
 import re
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -23,19 +22,25 @@ from harness.launch import channel
 #: which launches jobs divides its lease and does not wait for itself.
 POOL_VARIABLE = "MULTIGPU_LEASE_POOL"
 
-_SETTLE = 0.02
+#: Seconds between attempts to connect to a holder whose backlog is full, since no event signals room in it.
+_RETRY_INTERVAL = 0.05
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
 def lease(
-    devices: Mapping[str, str], count: int, pool: str, cancel: socket.socket
+    devices: Mapping[str, str],
+    count: int,
+    pool: str,
+    cancel: socket.socket,
+    on_wait: Callable[[str | None], object],
 ) -> Iterator[dict[str, socket.socket]]:
     """Wait for `count` devices and hold them, all or none. `devices` maps each to the queue it is under."""
     prefix = pool_prefix(pool)
     ticket = f"{time.monotonic_ns():020}.{os.getpid()}"
     with ExitStack() as tickets:
         for queue in set(devices.values()):
-            if held_ticket := channel.claim(f"{prefix}/{queue}/{ticket}"):
+            if held_ticket := channel.listen(f"{prefix}/{queue}/{ticket}"):
                 tickets.enter_context(held_ticket)
         while True:
             ahead = _tickets_ahead(prefix, ticket)
@@ -44,7 +49,7 @@ def lease(
             for device, queue in devices.items():
                 if queue in ahead:
                     obstacles.add(f"{prefix}/{queue}/{ahead[queue]}")
-                elif not (claimed := channel.claim(f"{prefix}/{device}")):
+                elif not (claimed := channel.listen(f"{prefix}/{device}")):
                     obstacles.add(f"{prefix}/{device}")
                 else:
                     held[device] = claimed
@@ -54,7 +59,12 @@ def lease(
                 break
             for claimed in held.values():
                 claimed.close()
-            _await_any(obstacles, cancel)
+            _await_any(
+                obstacles,
+                cancel,
+                lambda pids: on_wait(f"waiting for {count} device{'s' * (count > 1)}, behind {pids}"),
+            )
+    on_wait(None)
     with ExitStack() as holding:
         yield {device: holding.enter_context(claimed) for device, claimed in held.items()}
 
@@ -71,12 +81,19 @@ def _tickets_ahead(prefix: str, ticket: str) -> dict[str, str]:
     return {queue: other for queue, other in tickets if other < ticket}
 
 
-def _await_any(names: set[str], cancel: socket.socket) -> None:
-    # A name may be just released; or, rarely, not listening yet or with a full backlog, which no event ends.
-    with ExitStack() as stack, suppress(ConnectionRefusedError, BlockingIOError):
-        channel.readable([cancel, *(stack.enter_context(channel.dial(name)) for name in names)])
-    # A holder lets go of its names one by one. Acting on the first would take scattered cards.
-    if channel.readable([cancel], _SETTLE):
+def _await_any(names: set[str], cancel: socket.socket, announce: Callable[[str], object]) -> None:
+    """Wait until one of the names is released. A refused connection means that it just has been."""
+    with ExitStack() as stack, suppress(ConnectionRefusedError):
+        try:
+            holders = [stack.enter_context(channel.connect(name)) for name in names]
+        except BlockingIOError:
+            channel.readable([cancel], _RETRY_INTERVAL)
+        else:
+            pids = ", ".join(f"pid {pid}" for pid in sorted({channel.peer(each)[0] for each in holders}))
+            _log.debug("waiting for %s", pids)
+            announce(pids)
+            channel.readable([cancel, *holders])
+    if channel.readable([cancel], 0):
         raise HarnessError("the launcher was closed while this job waited for devices")
 
 

@@ -1,4 +1,4 @@
-"""What the launching process, the server and the ranks say to each other."""
+"""The messages between the launching process, the server and the ranks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from harness.launch.hooks import Device, Seat
+from harness.launch.hooks import RankSpec
+from harness.layout import Device
 
 Start = Literal["fork", "spawn"]
 
@@ -28,14 +29,13 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ServerConfig:
     """How to make a process ready to be a rank."""
 
     device: Device
     start: Start
-    #: Still packed, so that whatever unpacking imports counts as part of the warm-up.
+    #: Pickled, so that the imports which unpickling triggers are part of the preloading.
     hooks: bytes
-    preload: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class Request:
 class Declined:
     """The imports that this process holds are not what the job would get in a new process."""
 
-    #: A file was edited, so no later job will do either.
-    for_good: bool = False
+    #: A file was edited, so this server suits no later job either.
+    permanently: bool = False
 
 
 @dataclass(frozen=True)
-class WarmUpFailed:
+class PreloadFailed:
     traceback: str
 
 
@@ -66,13 +66,13 @@ class Accepted:
 
 
 @dataclass(frozen=True)
-class Hold:
+class HoldLease:
     """To the server, with the job's lease attached: keep it until the last process of the job is gone."""
 
 
 @dataclass(frozen=True)
-class Want:
-    """To the server, with one end of a channel attached: put a rank on it."""
+class StartRank:
+    """To the server, with one end of a channel attached: connect a rank to it."""
 
     index: int
     #: The rank's own variables that must be in place before its imports.
@@ -81,7 +81,7 @@ class Want:
 
 
 @dataclass(frozen=True)
-class Underway:
+class JobStarted:
     """To the server: the ranks have done their imports, so those of the next job can begin."""
 
 
@@ -98,13 +98,13 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Asking:
+class ContextRequest:
     """From a rank that was spawned ahead of need: it must see the job's context before it is ready."""
 
 
 @dataclass(frozen=True)
 class Assignment:
-    seat: Seat
+    spec: RankSpec
     context: Context
     environment: dict[str, str]
 
@@ -124,8 +124,8 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """To a rank: you are about to be ended."""
+class Terminating:
+    """To a rank: send your diagnostics, since you are about to be killed."""
 
 
 class Frame(NamedTuple):
@@ -135,23 +135,23 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LastWords:
+class Diagnostics:
     text: str
     #: The main thread's frames, outermost first.
     stack: tuple[Frame, ...] = ()
 
 
-def job_file(seat: Seat) -> Path:
-    return seat.scratch / ".job"
+def job_file(spec: RankSpec) -> Path:
+    return spec.scratch / ".job"
 
 
-def result_file(seat: Seat) -> Path:
-    return seat.scratch / f".result.{seat.index}"
+def result_file(spec: RankSpec) -> Path:
+    return spec.scratch / f".result.{spec.index}"
 
 
-def stack_file(seat: Seat) -> Path:
-    return seat.scratch / f".stack.{seat.index}"
+def stack_file(spec: RankSpec) -> Path:
+    return spec.scratch / f".stack.{spec.index}"
 
 
-def log_file(seat: Seat) -> Path:
-    return seat.folder / f"workerlog.{seat.index}"
+def log_file(spec: RankSpec) -> Path:
+    return spec.folder / f"workerlog.{spec.index}"

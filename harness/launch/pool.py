@@ -1,9 +1,13 @@
-"""The servers that a launcher uses: finding one that suits a job, or starting one."""
+"""The servers that a launcher uses.
 
-from __future__ import annotations
+For each job the pool looks for a running server whose imports suit it, and starts a supervisor and a server
+if there is none. Launchers in other processes find the same server by its socket name. The pool keeps its
+most recent servers alive by staying connected to their supervisors, and disconnects when it is closed.
+"""
 
 import hashlib
 import itertools
+import logging
 import os
 import socket
 import sys
@@ -16,25 +20,26 @@ from pathlib import Path
 from typing import IO
 
 from harness.errors import HarnessError, JobError
-from harness.launch import channel, family
-from harness.launch.explain import tail
-from harness.launch.messages import Accepted, Context, Declined, Recipe, Request, WarmUpFailed
-from harness.launch.warmth import early_variables
+from harness.launch import channel, processes
+from harness.launch.failures import tail
+from harness.launch.messages import Accepted, Context, Declined, PreloadFailed, Request, ServerConfig
+from harness.launch.preloading import early_variables
 
-MOST_SERVERS = 3
+MAX_SERVERS = 3
 #: Imports do not count against a job's timeout, but they must not hang for ever either.
-WARM_UP_LIMIT = 600.0
+PRELOAD_TIMEOUT = 600.0
 #: How long to wait for killed processes to go. One that is stuck in a driver keeps its lease meanwhile.
-CLEAN_UP_LIMIT = 30.0
+CLEAN_UP_TIMEOUT = 30.0
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Membership:
-    """A server lives while any process holds a connection to its keeper."""
+class _ServerHandle:
+    """A server lives while any process holds a connection to its supervisor."""
 
-    keeper: socket.socket
-    door: socket.socket
-    #: These two only in the launcher that started it.
+    supervisor: socket.socket
+    dispatch: socket.socket
+    #: These two are set only in the launcher that started the server.
     log: IO[bytes] | None = None
     reaper: threading.Thread | None = None
 
@@ -42,18 +47,18 @@ class _Membership:
         return tail(self.log) if self.log and not self.log.closed else ""
 
     def close(self) -> None:
-        for each in (self.keeper, self.door, self.log):
+        for each in (self.supervisor, self.dispatch, self.log):
             if each:
                 each.close()
 
 
 @dataclass(frozen=True)
-class Booking:
-    """A server's promise to run one job."""
+class Reservation:
+    """The server will run exactly one job on this connection."""
 
-    line: socket.socket
+    connection: socket.socket
     scratch: Path
-    server: _Membership
+    server: _ServerHandle
 
 
 class Pool:
@@ -62,30 +67,31 @@ class Pool:
         self._closed = closed
         self._lock = threading.Lock()
         #: By address, the most recently used last.
-        self._servers: dict[str, _Membership] = {}
+        self._servers: dict[str, _ServerHandle] = {}
 
     @contextmanager
-    def book(self, recipe: Recipe, context: Context) -> Iterator[Booking]:
+    def reserve(self, config: ServerConfig, context: Context) -> Iterator[Reservation]:
         """Wait for a warm server that suits the job. On leaving, wait until nothing of the job is left."""
-        for address in self._addresses(recipe, context):
+        for address in self._addresses(config, context):
             for _ in range(2):  # A server that has died leaves its address free for a new one.
                 with ExitStack() as stack:
-                    server, keeper, line, fresh = self._call(address, recipe, context, stack)
-                    reply = self._ask(line, Request(context, fresh))
+                    server, supervisor, connection, fresh = self._connect(address, config, context, stack)
+                    reply = self._request(connection, Request(context, fresh))
+                    _log.debug("%s server %s: %s", "new" if fresh else "running", address, reply)
                     if isinstance(reply, Accepted):
                         self._keep_only_recent(address)
-                        stack.callback(_see_off, line, keeper, reply.scratch)
-                        yield Booking(line, reply.scratch, server)
+                        stack.callback(_end_job, connection, supervisor, reply.scratch)
+                        yield Reservation(connection, reply.scratch, server)
                         return
                     if reply is None:
-                        channel.readable([keeper], 1)  # Its keeper is about to free the address.
+                        channel.readable([supervisor], 1)  # Its supervisor is about to free the address.
                     output = server.output()
                     if reply != Declined():
                         self._drop(address, server)
-                if isinstance(reply, WarmUpFailed):
-                    raise warm_up_error(reply.traceback)
+                if isinstance(reply, PreloadFailed):
+                    raise preload_error(reply.traceback)
                 if fresh:
-                    raise warm_up_error(output or "the server died")
+                    raise preload_error(output or "the server died")
                 if reply is not None:
                     break
 
@@ -93,48 +99,56 @@ class Pool:
         with self._lock:
             servers, self._servers = list(self._servers.values()), {}
         for server in servers:
-            channel.hang_up(server.keeper)
+            channel.close_writing(server.supervisor)
         for server in servers:
-            gone = channel.readable([server.keeper], CLEAN_UP_LIMIT) and channel.receive(server.keeper)[0]
+            gone = (
+                channel.readable([server.supervisor], CLEAN_UP_TIMEOUT)
+                and channel.receive(server.supervisor)[0]
+            )
             if gone and server.reaper:
-                server.reaper.join(CLEAN_UP_LIMIT)
+                server.reaper.join(CLEAN_UP_TIMEOUT)
             server.close()
 
-    def _addresses(self, recipe: Recipe, context: Context) -> Iterator[str]:
-        """Where to ask. What the imports read is known only to a server, so several can share a stem."""
-        process = (sys.executable, os.geteuid(), sorted(os.sched_getaffinity(0)))
-        identity = (self._share, process, recipe, early_variables(context.environment))
-        stem = f"multigpu/server/{hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]}"
-        with self._lock:
-            known = [address for address in reversed(self._servers) if address.startswith(stem)]
-        yield from known
-        yield from (address for n in itertools.count() if (address := f"{stem}/{n}") not in known)
+    def _addresses(self, config: ServerConfig, context: Context) -> Iterator[str]:
+        """The socket names to try, the most recently used first.
 
-    def _call(
-        self, address: str, recipe: Recipe, context: Context, stack: ExitStack
-    ) -> tuple[_Membership, socket.socket, socket.socket, bool]:
-        """Open a line to the server at an address, starting one if there is none."""
+        Only a running server knows which files its imports read, so several servers can have the same prefix.
+        """
+        process = (sys.executable, os.geteuid(), sorted(os.sched_getaffinity(0)))
+        identity = (self._share, process, config, early_variables(context.environment))
+        prefix = f"multigpu/server/{hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]}"
+        with self._lock:
+            known = [address for address in reversed(self._servers) if address.startswith(prefix)]
+        yield from known
+        yield from (address for n in itertools.count() if (address := f"{prefix}/{n}") not in known)
+
+    def _connect(
+        self, address: str, config: ServerConfig, context: Context, stack: ExitStack
+    ) -> tuple[_ServerHandle, socket.socket, socket.socket, bool]:
+        """Open a connection to the server at an address, starting one if there is none."""
         with self._lock:
             self._check_open()
             fresh = False
             if address not in self._servers:
-                self._servers[address] = _join(address, recipe, context)
+                self._servers[address] = _join(address, config, context)
                 fresh = self._servers[address].reaper is not None
             server = self._servers[address]
-            # The job's own hold on the server, in case the pool lets go of it meanwhile.
-            keeper = stack.enter_context(channel.own(server.keeper.dup()))
-            line, far = channel.pair()
+            # The job keeps the server alive with its own connection, in case the pool drops it.
+            supervisor = stack.enter_context(channel.own(server.supervisor.dup()))
+            connection, far = channel.pair()
             with far:
-                channel.hand_over(server.door, far)
-            return server, keeper, stack.enter_context(line), fresh
+                channel.send_socket(server.dispatch, far)
+            return server, supervisor, stack.enter_context(connection), fresh
 
-    def _ask(self, line: socket.socket, request: Request) -> Accepted | Declined | WarmUpFailed | None:
-        channel.send(line, request)
-        woken = channel.readable([line, self._closed], WARM_UP_LIMIT)
+    def _request(
+        self, connection: socket.socket, request: Request
+    ) -> Accepted | Declined | PreloadFailed | None:
+        channel.send(connection, request)
+        woken = channel.readable([connection, self._closed], PRELOAD_TIMEOUT)
         self._check_open()
         if not woken:
-            return WarmUpFailed(f"they did not end within {WARM_UP_LIMIT:g} s")
-        reply: Accepted | Declined | WarmUpFailed | None = channel.receive(line)[0]
+            return PreloadFailed(f"they did not end within {PRELOAD_TIMEOUT:g} s")
+        reply: Accepted | Declined | PreloadFailed | None = channel.receive(connection)[0]
         return reply
 
     def _check_open(self) -> None:
@@ -145,16 +159,16 @@ class Pool:
         with self._lock:
             if address in self._servers:
                 self._servers[address] = self._servers.pop(address)
-            for old in list(self._servers)[:-MOST_SERVERS]:
+            for old in list(self._servers)[:-MAX_SERVERS]:
                 self._servers.pop(old).close()
 
-    def _drop(self, address: str, server: _Membership) -> None:
+    def _drop(self, address: str, server: _ServerHandle) -> None:
         with self._lock:
             if self._servers.get(address) is server:
                 self._servers.pop(address).close()
 
 
-def warm_up_error(text: str) -> JobError:
+def preload_error(text: str) -> JobError:
     cause = text.strip().splitlines()[-1]
     message = (
         f"the imports that ranks need failed: {cause}\n{text.rstrip()}\nRun `multigpu doctor` for a remedy."
@@ -162,42 +176,44 @@ def warm_up_error(text: str) -> JobError:
     return JobError(message, summary=cause)
 
 
-def _join(address: str, recipe: Recipe, context: Context) -> _Membership:
+def _join(address: str, config: ServerConfig, context: Context) -> _ServerHandle:
     while True:
-        if listener := channel.claim(address):
+        if listener := channel.listen(address):
             with listener:
-                return _found(listener, channel.dial(address), recipe, context)
+                return _start_server(listener, channel.connect(address), config, context)
         try:
-            keeper = channel.dial(address)
+            supervisor = channel.connect(address)
         except ConnectionRefusedError:
             continue  # Its holder has just gone, or is about to listen.
-        if not channel.is_same_user(keeper):
-            keeper.close()
+        if not channel.is_same_user(supervisor):
+            supervisor.close()
             raise HarnessError(f"another user holds the address of this run's server (@{address})")
-        if door := channel.receive(keeper)[1]:
-            return _Membership(keeper, door[0])
-        keeper.close()
+        if dispatch := channel.receive(supervisor)[1]:
+            return _ServerHandle(supervisor, dispatch[0])
+        supervisor.close()
 
 
-def _found(listener: socket.socket, keeper: socket.socket, recipe: Recipe, context: Context) -> _Membership:
-    """Start a keeper and its server. We are connected already, so it sees us leave however soon we die."""
+def _start_server(
+    listener: socket.socket, supervisor: socket.socket, config: ServerConfig, context: Context
+) -> _ServerHandle:
+    """Start a supervisor and its server. The launcher connects first, so its death is always noticed."""
     with ExitStack() as on_failure:
-        on_failure.enter_context(keeper)
+        on_failure.enter_context(supervisor)
         log = on_failure.enter_context(tempfile.TemporaryFile("a+b"))
-        process = family.start("harness.launch.keeper", recipe, context, listener, log)
+        process = processes.start("harness.launch.supervisor", config, context, listener, log)
         listener.close()
         reaper = threading.Thread(target=process.wait, name="multigpu-reaper", daemon=True)
         reaper.start()
-        if not (door := channel.receive(keeper)[1]):
-            raise warm_up_error(tail(log) or f"{sys.executable} did not start")
+        if not (dispatch := channel.receive(supervisor)[1]):
+            raise preload_error(tail(log) or f"{sys.executable} did not start")
         on_failure.pop_all()
-    return _Membership(keeper, door[0], log, reaper)
+    return _ServerHandle(supervisor, dispatch[0], log, reaper)
 
 
-def _see_off(line: socket.socket, keeper: socket.socket, scratch: Path) -> None:
-    """End the job. The server closes the line once the job's processes and files are gone."""
-    channel.hang_up(line)
-    while channel.readable([line], CLEAN_UP_LIMIT) and channel.receive(line)[0] is not None:
+def _end_job(connection: socket.socket, supervisor: socket.socket, scratch: Path) -> None:
+    """End the job. The server closes the connection once the job's processes and files are gone."""
+    channel.close_writing(connection)
+    while channel.readable([connection], CLEAN_UP_TIMEOUT) and channel.receive(connection)[0] is not None:
         pass
-    if scratch.exists():  # The server died, so the work falls to its keeper.
-        channel.readable([keeper], CLEAN_UP_LIMIT)
+    if scratch.exists():  # The server died, so wait for its supervisor to clean up.
+        channel.readable([supervisor], CLEAN_UP_TIMEOUT)

@@ -1,6 +1,10 @@
-"""The parent of ranks: it starts them, reports how they end, and removes whatever a job leaves."""
+"""The server: the parent process of ranks.
 
-from __future__ import annotations
+The supervisor forks it. It preloads the slow imports once, then receives one connection for each job through
+its dispatch socket. It starts the job's ranks, reports their exit codes, and owns the job's scratch folder
+and a copy of its lease. When the connection closes, it kills the ranks and their descendants and releases
+both. The supervisor kills it once no launcher is left.
+"""
 
 import itertools
 import os
@@ -12,21 +16,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from harness.launch import channel, family, rank
-from harness.launch.messages import (
-    Accepted,
-    Context,
-    Declined,
-    Exited,
-    Hold,
-    Recipe,
-    Request,
-    Underway,
-    Want,
-    WarmUpFailed,
-)
-from harness.launch.spares import Spares
-from harness.launch.warmth import Warmth, warm_up
+from harness.launch import channel, messages, processes, worker
+from harness.launch.messages import Context, ServerConfig, StartRank
+from harness.launch.preloading import Preloaded, preload
+from harness.launch.standby import StandbyRanks
 
 
 @dataclass
@@ -34,109 +27,111 @@ class _Job:
     scratch: Path
     context: Context | None = None
     lease: list[socket.socket] = field(default_factory=list)
-    wants: dict[int, Want] = field(default_factory=dict)
+    requests: dict[int, StartRank] = field(default_factory=dict)
     #: The pid of each living rank, by index.
     ranks: dict[int, int] = field(default_factory=dict)
-    #: Its launcher has hung up or died.
+    #: Its launcher has disconnected or died.
     over: bool = False
 
 
-def serve(recipe: Recipe, root: Path, door: socket.socket) -> None:
-    family.adopt_orphans()
+def serve(config: ServerConfig, root: Path, dispatch: socket.socket) -> None:
+    processes.adopt_orphans()
     try:
-        warmth = warm_up(recipe, hooks_too=recipe.start == "fork")
+        preloaded = preload(config, hooks_too=config.start == "fork")
     except BaseException:
-        failure = WarmUpFailed(traceback.format_exc())
-        while line := channel.take_over(door):
-            with line:
-                request, _ = channel.receive(line)
-                # Another job's context, or a file that was mended since, may import well.
-                channel.send(line, failure if request and request.fresh else Declined(for_good=True))
+        failure = messages.PreloadFailed(traceback.format_exc())
+        while connection := channel.receive_socket(dispatch):
+            with connection:
+                request, _ = channel.receive(connection)
+                # The imports may succeed for a later job, so that job must start a new server.
+                channel.send(
+                    connection, failure if request and request.fresh else messages.Declined(permanently=True)
+                )
     else:
-        _Server(recipe, warmth, root).run(door)
+        _Server(config, preloaded, root).run(dispatch)
     finally:
-        # The keeper does this too, unless it is the one that was killed.
-        family.end_children()
+        # The supervisor does this too, unless it is the one that was killed.
+        processes.end_children()
         shutil.rmtree(root, ignore_errors=True)
 
 
 class _Server:
-    """Each job is one line to its launcher. It ends when that line does, for whatever reason."""
+    """Each job is one connection to its launcher. It ends when that connection does, for whatever reason."""
 
-    def __init__(self, recipe: Recipe, warmth: Warmth, root: Path) -> None:
-        self._recipe = recipe
-        self._warmth = warmth
+    def __init__(self, config: ServerConfig, preloaded: Preloaded, root: Path) -> None:
+        self._config = config
+        self._preloaded = preloaded
         self._scratches = (root / str(number) for number in itertools.count())
         self._jobs: dict[socket.socket, _Job] = {}
-        self._spares = Spares(recipe)
-        self._helpers = family.children()  # Started by the imports, and so no job's orphans.
+        self._standby = StandbyRanks(config)
+        self._helpers = processes.children()  # The imports started these, so they belong to no job.
 
-    def run(self, door: socket.socket) -> None:
-        signals = family.Signals(signal.SIGCHLD)
+    def run(self, dispatch: socket.socket) -> None:
+        signals = processes.Signals(signal.SIGCHLD)
         while True:
-            lines = [line for line, job in self._jobs.items() if not job.over]
-            for end in channel.readable([door, signals.bell, *lines]):
-                if end is signals.bell:
+            connections = [connection for connection, job in self._jobs.items() if not job.over]
+            for end in channel.readable([dispatch, signals.reader, *connections]):
+                if end is signals.reader:
                     end.recv(4096)
-                elif end is not door:
-                    self._hear(end, self._jobs[end])
-                elif line := channel.take_over(door):
-                    self._jobs[line] = _Job(next(self._scratches))
+                elif end is not dispatch:
+                    self._handle(end, self._jobs[end])
+                elif connection := channel.receive_socket(dispatch):
+                    self._jobs[connection] = _Job(next(self._scratches))
                 else:
                     return
-            self._bury()
+            self._reap()
 
-    def _hear(self, line: socket.socket, job: _Job) -> None:
-        message, attached = channel.receive(line)
+    def _handle(self, connection: socket.socket, job: _Job) -> None:
+        message, attached = channel.receive(connection)
         match message:
-            case Request(context, fresh):
-                if not fresh and (objection := self._warmth.objection(context)):
-                    channel.send(line, objection)
+            case messages.Request(context, fresh):
+                if not fresh and (mismatch := self._preloaded.mismatch(context)):
+                    channel.send(connection, mismatch)
                 else:
                     job.context = context
                     job.scratch.mkdir(mode=0o700)
-                    channel.send(line, Accepted(job.scratch))
-            case Hold():
+                    channel.send(connection, messages.Accepted(job.scratch))
+            case messages.HoldLease():
                 job.lease += attached
-            case Want():
+            case StartRank():
                 with attached[0] as end:
                     self._start_rank(job, message, end)
-            case Underway():
+            case messages.JobStarted():
                 assert job.context is not None
-                self._spares.prepare(job.context, [want.early for want in job.wants.values()])
+                self._standby.prepare(job.context, [request.early for request in job.requests.values()])
             case None:
                 job.over = True
                 for pid in job.ranks.values():
                     os.kill(pid, signal.SIGKILL)
 
-    def _start_rank(self, job: _Job, want: Want, end: socket.socket) -> None:
+    def _start_rank(self, job: _Job, request: StartRank, end: socket.socket) -> None:
         assert job.context is not None
-        job.wants[want.index] = want
-        if declined := job.ranks.get(want.index):
+        job.requests[request.index] = request
+        if declined := job.ranks.get(request.index):
             os.kill(declined, signal.SIGKILL)
-        if self._recipe.start == "fork":
-            job.ranks[want.index] = family.fork(partial(rank.live, self._warmth), end)
+        if self._config.start == "fork":
+            job.ranks[request.index] = processes.fork(partial(worker.run_rank, self._preloaded), end)
         else:
-            job.ranks[want.index] = self._spares.employ(job.context, want, end)
+            job.ranks[request.index] = self._standby.assign(job.context, request, end)
 
-    def _bury(self) -> None:
+    def _reap(self) -> None:
         """Report the ranks that have ended, and close the jobs that have none left."""
-        statuses = family.reap()
-        self._spares.forget(statuses)
-        for line, job in self._jobs.items():
+        statuses = processes.reap()
+        self._standby.forget(statuses)
+        for connection, job in self._jobs.items():
             for index, pid in list(job.ranks.items()):
                 if pid in statuses:
                     del job.ranks[index]
-                    channel.send(line, Exited(index, statuses[pid]))
-        for line, job in list(self._jobs.items()):
+                    channel.send(connection, messages.Exited(index, statuses[pid]))
+        for connection, job in list(self._jobs.items()):
             if job.over and not job.ranks:
-                self._close(line, job)
+                self._close(connection, job)
 
-    def _close(self, line: socket.socket, job: _Job) -> None:
-        del self._jobs[line]
-        # A living rank adopts its own orphans, so any that came to us belong to a dead one.
+    def _close(self, connection: socket.socket, job: _Job) -> None:
+        del self._jobs[connection]
+        # A running rank adopts its own orphans, so those that the server has adopted are a dead rank's.
         living = [pid for other in self._jobs.values() for pid in other.ranks.values()]
-        family.end_children(spare={*living, *self._spares.pids(), *self._helpers})
+        processes.end_children(keep={*living, *self._standby.pids(), *self._helpers})
         shutil.rmtree(job.scratch, ignore_errors=True)
-        for end in (*job.lease, line):
+        for end in (*job.lease, connection):
             end.close()

@@ -1,7 +1,5 @@
 """Reading and showing the Python stack of a rank that hangs or has crashed."""
 
-from __future__ import annotations
-
 import linecache
 import re
 import signal
@@ -14,11 +12,11 @@ from harness.launch.messages import Frame
 DUMP_SIGNAL = signal.SIGRTMAX - 3
 
 _HERE = f"{Path(__file__).parent}/"
-_MOST_FRAMES = 30
+_MAX_FRAMES = 30
 
 
-def is_plumbing(file: str) -> bool:
-    return file.startswith(_HERE) or "/_pytest/outcomes.py" in file
+def is_internal(file: str) -> bool:
+    return file.startswith(_HERE)
 
 
 def read_dump(dump: str, *, crashed: bool) -> tuple[Frame, ...]:
@@ -32,11 +30,11 @@ def read_dump(dump: str, *, crashed: bool) -> tuple[Frame, ...]:
 
 def show(stack: Sequence[Frame]) -> str:
     """The job's own frames as in a traceback, with the middle of a deep stack left out."""
-    start = next((at for at, frame in enumerate(stack) if is_plumbing(frame.file)), 0)
-    shown = [_show_frame(frame) for frame in stack[start:] if not is_plumbing(frame.file)]
-    if len(shown) > _MOST_FRAMES:
-        half = _MOST_FRAMES // 2
-        shown[half:-half] = [f"... {len(shown) - _MOST_FRAMES} more frames ..."]
+    start = next((at for at, frame in enumerate(stack) if is_internal(frame.file)), 0)
+    shown = [_show_frame(frame) for frame in stack[start:] if not is_internal(frame.file)]
+    if len(shown) > _MAX_FRAMES:
+        half = _MAX_FRAMES // 2
+        shown[half:-half] = [f"... {len(shown) - _MAX_FRAMES} more frames ..."]
     return "\n".join(shown)
 
 

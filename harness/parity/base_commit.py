@@ -1,7 +1,5 @@
 """A case's single card against the same job on the base commit's code, which shows what parity cannot."""
 
-from __future__ import annotations
-
 import copy
 import filecmp
 import sys
@@ -9,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.compare.explanation import ParityError
 from harness.compare.judge import judge
 from harness.compare.tolerances import Tolerance, matches
-from harness.compare.trace import Trace, read_trace
-from harness.errors import HarnessError, JobError, ParityError
+from harness.errors import HarnessError, JobError
 from harness.parity.baseline import SINGLE, run_baseline, run_calibration
 from harness.parity.inputs import imported_files
 from harness.parity.runner import Case, Job
 from harness.rank import Probe, Rank
-from harness.report.terminal import describe
 from harness.script import Script
+from harness.trace.reader import Trace, read_trace
 
 TRAILER = "Multigpu-Accept"
 
@@ -57,7 +55,7 @@ class _OnBase:
             job.path = self.base.counterpart(job.path)
         job(rank)
         heads = [Path(file) for file in imported_files() if file.startswith(self.base.checkout)]
-        # Test files travel with the job, so they are always the checkout's.
+        # Test files are pickled with the job, so they are always the checkout's.
         tested = (file for file in heads if not file.name.startswith(("test_", "conftest.")))
         return [str(file) for file in tested if not filecmp.cmp(file, self.base.counterpart(file))]
 
@@ -100,8 +98,4 @@ def check_against_base(
         case.notices.append(f"its single card differs from {name}, and that is accepted")
         return
     verdict = replace(verdict, layout="the single card", baseline_layout=name)
-    error = ParityError(
-        f"{describe(verdict)}\n  if that is meant, end a commit message with: {TRAILER}: {test_id}"
-    )
-    error.verdict = verdict
-    raise error
+    raise ParityError.of(verdict, f"if that is meant, end a commit message with: {TRAILER}: {test_id}")

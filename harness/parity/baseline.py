@@ -1,7 +1,5 @@
 """The single-card run and its calibration, made once for all the layouts and workers that share them."""
 
-from __future__ import annotations
-
 import fcntl
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +11,13 @@ from typing import Any
 import cloudpickle
 
 from harness.compare.calibration import Calibration, calibrate, read_calibration, write_calibration
-from harness.compare.trace import Trace, data_path, manifest_path, read_trace
 from harness.layout import Layout
 from harness.parity.identity import identify
 from harness.parity.inputs import unchanged, watched
 from harness.parity.runner import Case, Job
 from harness.rank import Probe
 from harness.results import JobKind
+from harness.trace.reader import Trace, data_path, manifest_path, read_trace
 
 SINGLE = Layout()
 
@@ -56,8 +54,8 @@ def run_baseline(case: Case, job: Job, timeout: float | None, *, layers: bool = 
         [result] = case.run(kind, job, SINGLE, folder, probe, timeout)
         return Baseline(job, read_trace(folder), result)
     # The lock file lists the folders of this job's finished baselines, the newest last.
-    with _locked(runner.folder / f".{identity.digest}.lock") as ledger:
-        for folder in (runner.folder / name for name in ledger.read().split()[-1:]):
+    with _locked(runner.folder / f".{identity.digest}.lock") as lock_file:
+        for folder in (runner.folder / name for name in lock_file.read().split()[-1:]):
             if unchanged(folder / "inputs.json"):
                 case.note(kind, SINGLE, folder, shared=True)
                 return Baseline(job, read_trace(folder), cloudpickle.loads(_returned(folder).read_bytes()))
@@ -65,16 +63,16 @@ def run_baseline(case: Case, job: Job, timeout: float | None, *, layers: bool = 
         watching = watched(job, identity.files, folder / "inputs.json")
         [result] = case.run(kind, watching, SINGLE, folder, probe, timeout)
         _returned(folder).write_bytes(cloudpickle.dumps(result))
-        ledger.write(f"{folder.name}\n")
+        lock_file.write(f"{folder.name}\n")
         return Baseline(job, read_trace(folder), result)
 
 
 def run_calibration(case: Case, baseline: Baseline, timeout: float | None, *, follow: bool) -> Calibration:
     """Measure the baseline's noise and store it in its trace, unless it is there."""
     trace = baseline.trace
-    with _locked(trace.folder / ".calibration.lock") as ledger:
-        # A job may ignore the baseline that it is offered. The ledger remembers that it did.
-        follow = follow and not ledger.read()
+    with _locked(trace.folder / ".calibration.lock") as lock_file:
+        # A job may ignore the baseline that it is offered. The lock file records that it did.
+        follow = follow and not lock_file.read()
         if known := read_calibration(trace, follow):
             return known
 
@@ -91,7 +89,7 @@ def run_calibration(case: Case, baseline: Baseline, timeout: float | None, *, fo
         calibration = calibrate(trace, traces)
         write_calibration(trace, calibration)
         if follow and not calibration.followed:
-            ledger.write("does not follow\n")
+            lock_file.write("does not follow\n")
         for spent in traces:
             manifest_path(spent.folder, 0).unlink()
             data_path(spent.folder, 0).unlink()

@@ -1,27 +1,25 @@
 """One parity check: the baseline, then the layout beside the calibration, then the verdict."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from harness.compare.explanation import ParityError
 from harness.compare.judge import judge
 from harness.compare.layers import first_wrong_layer
 from harness.compare.measure import pair
-from harness.compare.names import kind_of
 from harness.compare.tolerances import Tolerance, as_tolerances
-from harness.compare.trace import Array, Trace, read_trace
 from harness.compare.verdict import Check, Verdict
-from harness.compare.whole import read_tensor
-from harness.errors import JobError, ParityError
+from harness.errors import JobError, short_path
 from harness.layout import Layout
 from harness.parity.baseline import run_baseline, run_calibration
 from harness.parity.runner import Case, Job
 from harness.rank import Probe
-from harness.report.terminal import describe, short_path
+from harness.trace.assembly import read_tensor
+from harness.trace.names import kind_of
+from harness.trace.reader import Array, Trace, read_trace
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def check_parity(
     single_card = job if baseline is None else baseline
     case.admit(job, layout, timeout)
     case.admit(single_card, Layout(), timeout)
-    with _blaming("the single-card baseline failed"):
+    with _labelled("the single-card baseline failed"):
         expected = run_baseline(case, single_card, timeout)
     measured = bool(expected.trace.facts.get("seeded"))
     folder = case.runner.new_folder(case.name)
@@ -78,7 +76,7 @@ def check_parity(
         raise
     trace, calibration = read_trace(folder), None
     if measured:
-        with _blaming("a calibration run of the single-card baseline failed"):
+        with _labelled("a calibration run of the single-card baseline failed"):
             beside[0].result()
             calibration = run_calibration(case, expected, timeout, follow=trace.followed)
 
@@ -88,14 +86,12 @@ def check_parity(
         verdict = replace(verdict, diagnosis=(*verdict.diagnosis, *layer))
     case.attach(folder, verdict)
     if not verdict.passed:
-        error = ParityError(f"{describe(verdict)}\n  logs:   {short_path(folder / 'workerlog.0')}")
-        error.verdict = verdict
-        raise error
+        raise ParityError.of(verdict, f"logs:   {short_path(folder / 'workerlog.0')}")
     return ParityResult(results, expected.result, verdict, trace, expected.trace)
 
 
 @contextmanager
-def _blaming(which: str) -> Iterator[None]:
+def _labelled(which: str) -> Iterator[None]:
     """Say which of a check's jobs a rank's error came from."""
     try:
         yield

@@ -1,7 +1,5 @@
 """Whether two jobs are the same job: a digest of all that a job is, and of where it would run."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import os
@@ -36,7 +34,7 @@ class Identity:
 
 
 def identify(job: object, *settings: object) -> Identity | None:
-    """None when some part of the job cannot be looked into: such a job is like no other."""
+    """None when part of the job cannot be pickled. Such a job never shares a baseline."""
     environment = sorted(item for item in os.environ.items() if item[0] not in _BOOKKEEPING)
     place = repr((settings, environment, Path.cwd(), sys.path))
     describer = _Describer(description := io.BytesIO())
@@ -50,7 +48,7 @@ def identify(job: object, *settings: object) -> Identity | None:
 
 
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickle that is only ever hashed. It spells out the user's code, with every global that it uses."""
+    """A pickle that is only ever hashed. It includes the user's code, with every global that it uses."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)

@@ -1,7 +1,5 @@
 """The files that a job read, noted in its rank, so that its result is not used after one has changed."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -38,19 +36,19 @@ def _stamp(path: str) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
 
 
-class _Watch:
+class _OpenedFiles:
     """Starts watching as it is unpickled, which is before the job's own modules are imported."""
 
     def __init__(self, start: bool = False) -> None:
         #: Each file and listing as it was when first opened; None if the job wrote it before reading it.
         self.opened: dict[str, str | None] = {}
         if start:
-            sys.addaudithook(self._hear)
+            sys.addaudithook(self._on_audit_event)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Watch, (True,)
+        return _OpenedFiles, (True,)
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in ("open", "os.listdir", "os.scandir") or isinstance(arguments[0], int):
             return
         path = os.path.abspath(os.fsdecode(arguments[0] or "."))  # noqa: PTH100
@@ -64,7 +62,7 @@ class _Watch:
 
 @dataclass(frozen=True)
 class _Watched:
-    watch: _Watch
+    watch: _OpenedFiles
     job: Job
     named: tuple[str, ...]
     listing: Path
@@ -92,7 +90,7 @@ def imported_files() -> list[str]:
 
 def watched(job: Job, named: tuple[str, ...], listing: Path) -> Job:
     """The job, made to write to `listing` the state of the `named` files and of all that it reads."""
-    return _Watched(_Watch(), job, named, listing)
+    return _Watched(_OpenedFiles(), job, named, listing)
 
 
 def unchanged(listing: Path) -> bool:

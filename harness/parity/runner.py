@@ -1,8 +1,11 @@
-"""Starting jobs that take a `Rank`, and keeping an account of each."""
+"""Starting jobs that take a `Rank`, and recording the outcome of each.
 
-from __future__ import annotations
+A pytest process or a command creates one `Runner`, which owns the launcher and is closed when the run ends.
+Each test has a `Case`, which starts its jobs through that runner.
+"""
 
 import itertools
+import logging
 import math
 import os
 import re
@@ -16,19 +19,20 @@ from typing import Any, Literal
 
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
-from harness.launch.hooks import Device, Hook, Seat
-from harness.layout import Layout
+from harness.launch.hooks import Hook, RankSpec
+from harness.layout import Device, Layout
 from harness.rank import Probe, Rank, recording
 from harness.results import JobKind, JobResult
 
 Job = Callable[[Rank], Any]
 
 DEFAULT_TIMEOUT = 300.0
+_log = logging.getLogger(__name__)
 _LOG_BYTES = 16_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-class _Preloaded(Hook):
+class _ImportsRunner(Hook):
     """Does nothing, but unpickling it makes a warm server import this module, and NumPy with it."""
 
 
@@ -42,16 +46,16 @@ class _Recorded:
     probe: Probe
     run: str
 
-    def __call__(self, seat: Seat) -> Any:
+    def __call__(self, spec: RankSpec) -> Any:
         with recording(
-            seat.folder,
-            seat.index,
+            spec.folder,
+            spec.index,
             self.layout,
-            device=seat.device,
+            device=spec.device,
             seed=self.seed,
             probe=self.probe,
             run=self.run,
-            scratch=seat.scratch,
+            scratch=spec.scratch,
         ) as rank:
             return self.job(rank)
 
@@ -69,15 +73,18 @@ class Runner:
         start: Literal["fork", "spawn"] | None = None,
         preload: Sequence[str] | None = None,
         share: str | None = None,
+        hooks: Sequence[Hook] = (),
     ) -> None:
         # Ranks import this module too, and have no use for these.
-        from harness.coverage.ranks import rank_hooks
+        from harness.coverage.measuring.active import rank_hooks
         from harness.launch import Launcher
-        from harness.paddle.runtime import PaddleHook, choose_device
+        from harness.paddle.environment import choose_device
+        from harness.paddle.setup.rank_hook import PaddleHook
 
         self.folder, self.timeout, self.seed = folder.absolute(), timeout, seed
         self.device: Device = choose_device(device)
-        hooks = [*rank_hooks(), PaddleHook(preload=None if preload is None else tuple(preload)), _Preloaded()]
+        paddle = PaddleHook(preload=None if preload is None else tuple(preload))
+        hooks = [*hooks, *rank_hooks(), paddle, _ImportsRunner()]
         self.launcher = Launcher(self.device, hooks=hooks, start=start, share=share)
 
     def new_folder(self, name: str) -> Path:
@@ -120,12 +127,12 @@ class Case:
 
     def admit(self, job: Job, layout: Layout, timeout: float | None) -> None:
         """Refuse what cannot run, before any process starts."""
-        from harness.launch.launcher import MOST_RANKS
+        from harness.launch.launcher import MAX_JOB_RANKS
 
         if not callable(job):
             raise HarnessError(f"a job is a function that takes a rank, and {job!r:.80} is not callable")
-        if layout.world_size > MOST_RANKS:
-            raise HarnessError(f"{layout} has {layout.world_size} ranks, and the limit is {MOST_RANKS}")
+        if layout.world_size > MAX_JOB_RANKS:
+            raise HarnessError(f"{layout} has {layout.world_size} ranks, and the limit is {MAX_JOB_RANKS}")
         if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
             raise HarnessError(f"timeout is a number of seconds above 0, not {timeout!r}")
 
@@ -134,7 +141,12 @@ class Case:
     ) -> list[Any]:
         runner, started, error = self.runner, time.monotonic(), None
         recorded = _Recorded(job, layout, runner.seed, probe, uuid.uuid4().hex)
-        self.running[folder] = str(layout) if kind in ("launch", "layout") else kind
+        label = str(layout) if kind in ("launch", "layout") else kind
+
+        def show(waiting: str | None = None) -> None:
+            self.running[folder] = f"{label} is {waiting}" if waiting else f"running {label}"
+
+        show()
         try:
             return runner.launcher.run(
                 recorded,
@@ -142,6 +154,8 @@ class Case:
                 folder=folder,
                 timeout=timeout or runner.timeout,
                 import_path=self.import_path,
+                kind=kind,
+                on_wait=show,
             )
         except HarnessError as failure:
             error = getattr(failure, "summary", None) or str(failure)
@@ -152,6 +166,7 @@ class Case:
 
     def note(self, kind: JobKind, layout: Layout, folder: Path, **details: Any) -> None:
         job = JobResult(kind, str(layout), self.runner.device, layout.world_size, str(folder), **details)
+        _log.debug("%s: %s", self.name, job)
         self.jobs.append(job)
 
     def attach(self, folder: Path, verdict: Verdict) -> None:

@@ -1,12 +1,10 @@
 """The geometry of the HTML report's charts: loss curves, and error against allowance by tensor and step."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
-from harness.compare.names import kind_of
 from harness.compare.verdict import Check, Verdict
+from harness.trace.names import kind_of
 
 WIDTH, HEIGHT = 340, 170
 LEFT, RIGHT, TOP, BOTTOM = 62, 330, 12, 146

@@ -1,7 +1,5 @@
 """GitHub Actions: annotations, the job summary, and one comment on the pull request."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -11,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness.coverage.lines import spans
+from harness.coverage.patch.lines import spans
 from harness.errors import HarnessError
 from harness.report import markdown
 from harness.report.summary import Summary, lacking, printable
@@ -49,7 +47,7 @@ def workflow_commands(summary: Summary) -> Iterator[str]:
     for status in verdict.statuses:
         if not status.passed:
             yield _command("error", status.message, title=f"Coverage: {status.rule.name}")
-    for path, file in lacking(verdict) if verdict.terms.settings.annotations else ():
+    for path, file in lacking(verdict) if verdict.criteria.settings.annotations else ():
         for first, last in spans(file.misses):
             lines = f"line {first} was" if first == last else f"lines {first}-{last} were"
             yield _command(
@@ -72,7 +70,7 @@ def publish(summary: Summary) -> None:
     if file := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(file).open("a", encoding="utf-8") as stream:
             stream.write(markdown.job_summary(summary))
-    wanted = summary.coverage is None or summary.coverage.terms.settings.comment
+    wanted = summary.coverage is None or summary.coverage.criteria.settings.comment
     has_token = os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN")
     if wanted and has_token and not summary.shard and (number := pull_request()):
         try:

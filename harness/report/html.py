@@ -1,7 +1,5 @@
 """The self-contained HTML report: no script, no network, and all text escaped."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,14 +10,16 @@ from pathlib import Path
 import jinja2
 
 from harness import stored
+from harness.compare.explanation import worst_error
 from harness.errors import LayoutError
 from harness.layout import Layout
-from harness.report import charts, terminal
+from harness.report import charts
+from harness.report.terminal import tally
 from harness.results import CaseResult, JobResult, Results
 
 
 @dataclass(frozen=True)
-class FileCoverage:
+class FileRow:
     path: str
     hits: int
     misses: int
@@ -33,7 +33,7 @@ class PatchCoverage:
     #: As shown, such as "26.31"; None when the patch has no coverable line.
     percent: str | None
     passed: bool
-    files: Sequence[FileCoverage] = ()
+    files: Sequence[FileRow] = ()
     #: Statuses and remarks, a line each.
     notes: Sequence[str] = ()
 
@@ -89,7 +89,13 @@ def _template() -> jinja2.Template:
 def render_html(results: Results, coverage: PatchCoverage | None = None) -> str:
     layouts, rows = _grid(results)
     return _template().render(
-        results=results, coverage=coverage, layouts=layouts, rows=rows, charts=charts, terminal=terminal
+        results=results,
+        coverage=coverage,
+        layouts=layouts,
+        rows=rows,
+        charts=charts,
+        tally=tally,
+        worst_error=worst_error,
     )
 
 

@@ -1,7 +1,5 @@
 """A gate's summary as JUnit XML. Statuses and problems are tests too, so a red gate never reads as green."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 

@@ -1,14 +1,12 @@
 """A summary as Markdown: the pull request's comment, and the job summary."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from harness.coverage.judge import Verdict
-from harness.coverage.lines import FileCoverage, Totals
+from harness.coverage.patch.assessment import CoverageVerdict
+from harness.coverage.patch.lines import FileCoverage, Totals
 from harness.report.summary import (
-    Case,
+    CaseSummary,
     Summary,
     case_counts,
     coverage_delta,
@@ -77,8 +75,8 @@ def _blocks(summary: Summary, rows: int | None) -> Iterator[str]:
         yield _bullets([f"Note: {code(note)}" for note in summary.all_notes], rows)
 
 
-def _coverage(verdict: Verdict, rows: int | None) -> Iterator[str]:
-    settings, patch = verdict.terms.settings, verdict.patch_totals
+def _coverage(verdict: CoverageVerdict, rows: int | None) -> Iterator[str]:
+    settings, patch = verdict.criteria.settings, verdict.patch_totals
     if missing := patch.misses + patch.partials:
         percent = show_percent(patch, settings)
         yield f"Patch coverage is {percent}% with {_lines(missing)} in your changes missing coverage."
@@ -112,8 +110,8 @@ def _lack(files: Sequence[FileCoverage], *, listed: bool) -> str:
     )
 
 
-def _totals_table(verdict: Verdict, head: Totals, base: Totals | None) -> str:
-    percents = (show_percent(totals, verdict.terms.settings) for totals in (base, head))
+def _totals_table(verdict: CoverageVerdict, head: Totals, base: Totals | None) -> str:
+    percents = (show_percent(totals, verdict.criteria.settings) for totals in (base, head))
     rows = [
         ("", "Base", "Head", "+/-"),
         (
@@ -130,7 +128,7 @@ def _totals_table(verdict: Verdict, head: Totals, base: Totals | None) -> str:
     return _table(rows)
 
 
-def _cases(cases: Sequence[Case], rows: int | None) -> Iterator[str]:
+def _cases(cases: Sequence[CaseSummary], rows: int | None) -> Iterator[str]:
     yield f"### Cases: {case_counts(cases)}"
     failed = [case for case in cases if case.outcome == "failed"]
     for case in failed[:rows]:

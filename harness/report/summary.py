@@ -1,29 +1,27 @@
 """What ``multigpu coverage`` and ``multigpu gate`` found, as terminal text and as JSON."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from harness.coverage.judge import Verdict
-from harness.coverage.lines import FileCoverage, Totals, spans
-from harness.coverage.settings import Settings
-from harness.coverage.statuses import Status, show_delta
+from harness.coverage.patch.assessment import CoverageVerdict
+from harness.coverage.patch.lines import FileCoverage, Totals, spans
+from harness.coverage.patch.settings import Settings
+from harness.coverage.patch.statuses import Status, show_delta
 
 FORMAT_VERSION = 1
 HEADLINES = ("passed", "failed", "could not judge")
 
-Outcome = Literal["passed", "failed", "skipped", "declared skip", "known bug", "notice"]
+CaseLabel = Literal["passed", "failed", "skipped", "declared skip", "known bug", "notice"]
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseSummary:
     """One test of a gate run."""
 
     id: str
-    outcome: Outcome
+    outcome: CaseLabel
     message: str = ""
     #: Where the test is, when that is in the checkout.
     path: str | None = None
@@ -36,8 +34,8 @@ class Summary:
     exit_status: int
     #: Everything that stands in the way of a verdict.
     problems: Sequence[str] = ()
-    coverage: Verdict | None = None
-    cases: Sequence[Case] | None = None
+    coverage: CoverageVerdict | None = None
+    cases: Sequence[CaseSummary] | None = None
     #: The coverable patch lines that no passing parallel comparison ran.
     uncompared: Mapping[str, frozenset[int]] | None = None
     notes: Sequence[str] = ()
@@ -67,13 +65,13 @@ def show_percent(totals: Totals | None, settings: Settings) -> str | None:
     return None if totals is None or totals.percent is None else settings.show(totals.percent)
 
 
-def coverage_delta(verdict: Verdict) -> str | None:
+def coverage_delta(verdict: CoverageVerdict) -> str | None:
     """None when there is no base to compare with."""
     head, base = (totals.percent if totals else None for totals in (verdict.head, verdict.base))
-    return None if head is None or base is None else show_delta(head - base, verdict.terms.settings)
+    return None if head is None or base is None else show_delta(head - base, verdict.criteria.settings)
 
 
-def lacking(verdict: Verdict) -> list[tuple[str, FileCoverage]]:
+def lacking(verdict: CoverageVerdict) -> list[tuple[str, FileCoverage]]:
     """The files with patch lines that lack coverage, most first."""
     files = [(path, file) for path, file in verdict.patch.items() if file.misses or file.partials]
     return sorted(files, key=lambda item: -len(item[1].misses) - len(item[1].partials))
@@ -85,7 +83,7 @@ def status_word(status: Status) -> str:
     return "passed" if status.met else "informational" if status.rule.informational else "FAILED"
 
 
-def case_counts(cases: Sequence[Case]) -> str:
+def case_counts(cases: Sequence[CaseSummary]) -> str:
     counts = Counter(case.outcome for case in cases)
     devices = sorted({device.upper() for case in cases for device in case.devices})
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "none ran"
@@ -129,10 +127,10 @@ def as_json(summary: Summary) -> dict[str, Any]:
         "patch": _totals(Totals(), Settings()),
     }
     if verdict := summary.coverage:
-        settings = verdict.terms.settings
+        settings = verdict.criteria.settings
         document |= {
-            "commit": verdict.terms.checkout.head,
-            "merge_base": verdict.terms.fork,
+            "commit": verdict.criteria.checkout.head,
+            "merge_base": verdict.criteria.fork,
             "patch": _totals(verdict.patch_totals, settings),
             "project": verdict.head and _totals(verdict.head, settings),
             "base": verdict.base and _totals(verdict.base, settings),

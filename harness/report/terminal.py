@@ -1,67 +1,13 @@
-"""Verdicts and summaries as terminal text."""
-
-from __future__ import annotations
+"""A pytest run's results as terminal text."""
 
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
 
-from harness.compare.names import name_ranks
-from harness.compare.verdict import Check, Verdict
 from harness.results import CaseResult, JobResult, Results
 
-#: Failures that are listed after the first.
-_LISTED = 4
-
-
-def short_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def describe(verdict: Verdict) -> str:
-    """What differs, where it began, and what the numbers say about why."""
-    other = "a single card" if verdict.baseline_layout == "single" else verdict.baseline_layout
-    failures, total = verdict.failures, len(verdict.checks)
-    if verdict.passed:
-        return f"{verdict.layout} matches {other}: {_count(total, 'tensor')}, {worst_error(verdict)}"
-    if not failures:
-        return f"{verdict.layout} cannot be judged against {other}: {verdict.problem}"
-    first, later = failures[0], failures[1:]
-    relation = "cannot be judged against" if first.too_noisy else "differs from"
-    lines = [
-        f"{verdict.layout} {relation} {other} at step {first.step}: {len(failures)} of {total} tensors",
-        f"first:  {_failure(first, verdict)}",
-        *verdict.diagnosis,
-    ]
-    # One cause often fails every later tensor, so another kind of failure is worth more than the next one.
-    listed = sorted(later, key=lambda check: bool(check.problem) == bool(first.problem))[:_LISTED]
-    for at, check in enumerate(check for check in later if check in listed):
-        step = "" if check.step == first.step else f" (step {check.step})"
-        lines.append(f"{'' if at else 'then:':8}{_failure(check, verdict)}{step}")
-    if len(later) > _LISTED:
-        lines.append(f"{'':8}and {len(later) - _LISTED} more")
-    if verdict.problem:
-        lines.append(f"also:   {verdict.problem}")
-    return "\n  ".join(lines)
-
-
-def _failure(check: Check, verdict: Verdict) -> str:
-    if check.problem:
-        return f"{check.name} {check.problem}"
-    text = f"{check.name}   error {check.error:.1e}, allowed {check.allowed:.1e}"
-    if check.value is not None:
-        text += f" ({check.value:.9g} against {check.baseline_value:.9g})"
-    return text + (f", on {name_ranks(check.ranks)}" if check.ranks and verdict.layout != "single" else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def worst_error(verdict: Verdict) -> str:
-    worst = verdict.worst
-    if worst is None:
-        return "nothing compared"
-    return f"worst error {worst.error:.1e} of {worst.allowed:.1e} allowed ({verdict.tolerances} tolerances)"
+#: The device, the count of tensors, the layout, the time and the error, in the order that they are dropped.
+_OPTIONAL_COLUMNS = (2, 3, 1, 5, 4)
+_MIN_LABEL = 32
 
 
 def tally(results: Results) -> str:
@@ -71,26 +17,39 @@ def tally(results: Results) -> str:
     return words + (f" on {' and '.join(results.devices)}" if results.devices else "")
 
 
-def summary(results: Results) -> list[str]:
-    """A row for each job that a test asked for, then whatever needs a reader's attention."""
+def summary(results: Results, width: int) -> list[str]:
+    """A row for each job that a test asked for, failures first, then whatever needs a reader's attention."""
+    cases = sorted(results.cases, key=lambda case: not case.failed)
     rows = [("case", "layout", "device", "tensors", "worst error / allowed", "time", "")]
-    names = [case.id.rpartition("::")[2] for case in results.cases]
-    counts = Counter(names)
-    for case, name in zip(results.cases, names, strict=True):
-        label = name if counts[name] == 1 else case.id
+    counts = Counter(case.id.rpartition("::")[2] for case in cases)
+    for case in cases:
+        label = name if counts[name := case.id.rpartition("::")[2]] == 1 else case.id
         outcome = f"{case.outcome} ({case.known_bug})" if case.known_bug else case.outcome
         jobs: tuple[JobResult | None, ...] = case.own_jobs or case.jobs[:1] or (None,)
         for at, job in enumerate(jobs):
             ending = ("", "") if at else (f"{case.seconds:.1f}s", outcome)
             rows.append(("" if at else label, *_job_cells(job), *ending))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = [
-        "  ".join(
-            cell.rjust(widths[at]) if at in (3, 5) else cell.ljust(widths[at]) for at, cell in enumerate(row)
-        )
-        for row in rows
-    ]
-    return [line.rstrip() for line in table] + [line for case in results.cases for line in _remarks(case)]
+    return _table(rows, width) + [line for case in cases for line in _remarks(case)]
+
+
+def _table(rows: Sequence[Sequence[str]], width: int) -> list[str]:
+    """Where the rows are too wide, the first column is shortened, and then the least useful ones go."""
+    widths = {at: max(map(len, column)) for at, column in enumerate(zip(*rows, strict=True))}
+    wanted = widths.pop(0)
+    for at in (*_OPTIONAL_COLUMNS, None):
+        room = width - sum(widths.values()) - 2 * len(widths)
+        if room >= min(wanted, _MIN_LABEL) or at is None:
+            break
+        del widths[at]
+    room = min(wanted, max(room, 9))
+
+    def line(row: Sequence[str]) -> str:
+        label, head = row[0], (room - 3) // 2
+        label = label if len(label) <= room else f"{label[:head]}...{label[head + 3 - room :]}"
+        cells = (row[at].rjust(size) if at in (3, 5) else row[at].ljust(size) for at, size in widths.items())
+        return "  ".join([label.ljust(room), *cells]).rstrip()
+
+    return list(map(line, rows))
 
 
 def _job_cells(job: JobResult | None) -> tuple[str, str, str, str]:

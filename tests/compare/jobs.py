@@ -7,8 +7,8 @@ import numpy as np
 
 from harness import Layout
 from harness.compare.judge import judge
-from harness.compare.trace import read_trace
 from harness.rank import recording
+from harness.trace.reader import read_trace
 
 
 def values(*shape, seed=0, dtype="float32"):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from harness.compare import placement
 from harness.compare.judge import judge
+from harness.trace import placement
 from tests.compare.jobs import compare, faulty, is_parallel, record, training, values
 
 NOISE = values(6, 8, seed=999)

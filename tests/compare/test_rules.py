@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import HarnessError
-from harness.report.terminal import describe
+from harness.compare.explanation import describe
 from tests.compare.jobs import compare, faulty, is_parallel, record, training, values
 
 W = values(4, 6)

@@ -7,8 +7,8 @@ import pytest
 
 from harness import HarnessError, Probe, Tolerance
 from harness.compare.calibration import calibrate, read_calibration, write_calibration
+from harness.compare.explanation import describe
 from harness.compare.judge import judge
-from harness.report.terminal import describe
 from tests.compare.jobs import compare, is_parallel, record, values
 
 

@@ -14,9 +14,9 @@ from harness import HarnessError, Probe
 from harness.cli import main
 from harness.compare.calibration import calibrate, write_calibration
 from harness.compare.judge import judge
-from harness.compare.trace import read_trace
-from harness.compare.whole import read_tensor
 from harness.rank import recording
+from harness.trace.assembly import read_tensor
+from harness.trace.reader import read_trace
 from tests.compare.jobs import faulty, record, tp_slice, training, values
 
 DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64"

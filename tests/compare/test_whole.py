@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import HarnessError, Layout
-from harness.compare import arrays, placement
 from harness.compare.judge import judge
-from harness.compare.whole import read_tensor
+from harness.trace import arrays, placement
+from harness.trace.assembly import read_tensor
 from tests.compare.jobs import compare, is_parallel, record, values
 
 DIMENSIONS = ("dp", "tp", "pp", "sharding")

@@ -12,7 +12,7 @@ from xml.sax.saxutils import quoteattr
 import pytest
 
 from harness.cli import main
-from harness.coverage.source import project_at
+from harness.coverage.patch.source import project_at
 
 
 def statements(count, name="x"):

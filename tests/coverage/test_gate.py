@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness.coverage.cobertura import read_cobertura
+from harness.coverage.patch.cobertura import read_cobertura
 from tests.coverage.project import HEAD, PARITY, gate, open_pull_request, outcomes
 
 

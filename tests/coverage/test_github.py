@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.report import github, markdown
-from harness.report.summary import Case, Summary, printable
+from harness.report.summary import CaseSummary, Summary, printable
 from tests.coverage.repository import statements
 
 GH = """
@@ -100,7 +100,7 @@ HOSTILE = st.text(st.sampled_from("`|\n\r:,%<@ a\x1b\u2028\udcff"), min_size=1, 
 
 @given(HOSTILE, HOSTILE)
 def test_a_test_id_and_its_message_stay_text(test_id, message):
-    summary = Summary(1, cases=[Case(test_id, "failed", message, "a.py", 3)])
+    summary = Summary(1, cases=[CaseSummary(test_id, "failed", message, "a.py", 3)])
     (command,) = github.workflow_commands(summary)
     assert re.fullmatch(r"::error file=a\.py,line=3,title=[^:,]*::.*", command)
     assert command.isprintable()

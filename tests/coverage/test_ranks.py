@@ -3,7 +3,7 @@
 import pytest
 from coverage import CoverageData
 
-from harness.coverage.tracing import executed_by, read_traced
+from harness.coverage.measuring.tracing import executed_by, read_traced
 
 MODEL = """\
 import os, time
@@ -124,13 +124,13 @@ def test_a_rank_that_left_no_data_is_named(project):
 
 IMPORTS = """
 import pathlib, site, sys
-from harness.coverage.pauses import pass_over_libraries
-from harness.coverage.tracing import Scope, Tracer
+from harness.coverage.measuring.untraced_imports import skip_library_imports
+from harness.coverage.measuring.tracing import Scope, Tracer
 site.getsitepackages = lambda: [sys.argv[1]]
 sys.path.append(sys.argv[1])
 tracer = Tracer(scope := Scope(branch=True, packages=("pkg",)))
 tracer.start()
-pass_over_libraries(scope)
+skip_library_imports(scope)
 import pkg.outer
 assert not pkg.outer.library.traced
 tracer.save(pathlib.Path("traced.json"))

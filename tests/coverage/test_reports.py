@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness.coverage.cobertura import read_cobertura, write_cobertura
+from harness.coverage.patch.cobertura import read_cobertura, write_cobertura
 from tests.coverage.repository import cobertura, statements
 
 SIGN = """\
@@ -205,7 +205,7 @@ def test_rank_files_are_found_and_kept(signed):
 def test_a_crash_is_neither_a_pass_nor_a_failed_check(signed, monkeypatch):
     result = signed.beside / "verdict.json"
     assert signed.judge({"pkg/sign.py": "h.hh...h"}).status == 0
-    monkeypatch.setattr("harness.coverage.judge.judge", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("harness.coverage.patch.assessment.judge", lambda *_, **__: 1 / 0)
     status, output = signed.command(
         "coverage", "--base=main", "--json", result, "--report", signed.beside / "coverage.xml"
     )

@@ -7,9 +7,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.coverage.lines import Branches, FileCoverage, Totals, spans
-from harness.coverage.patterns import Fix, Paths
-from harness.coverage.settings import parse_settings
+from harness.coverage.patch.lines import Branches, FileCoverage, Totals, spans
+from harness.coverage.patch.patterns import Fix, Paths
+from harness.coverage.patch.settings import parse_settings
 from harness.errors import HarnessError
 from tests.coverage.repository import statements
 

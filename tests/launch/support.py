@@ -36,9 +36,9 @@ def publish(file, text=""):
     draft.rename(file)
 
 
-def barrier(seat):
-    (seat.scratch / f"here.{seat.index}").touch()
-    wait_for(lambda: len(list(seat.scratch.glob("here.*"))) == seat.world_size)
+def barrier(spec):
+    (spec.scratch / f"here.{spec.index}").touch()
+    wait_for(lambda: len(list(spec.scratch.glob("here.*"))) == spec.world_size)
 
 
 def is_queued(pid):

@@ -21,8 +21,8 @@ ENDINGS = {"success": lambda: None, "error": lambda: 1 / 0, "crash": os.abort}
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_job_leaves_nothing_by_the_time_it_returns(run, tmp_path, ending):
-    def job(seat):
-        litter(tmp_path / "litter", seat.scratch)
+    def job(spec):
+        litter(tmp_path / "litter", spec.scratch)
         ENDINGS[ending]()
 
     with nullcontext() if ending == "success" else pytest.raises(JobError):
@@ -31,7 +31,7 @@ def test_a_job_leaves_nothing_by_the_time_it_returns(run, tmp_path, ending):
 
 
 def test_the_end_of_one_job_spares_the_daemons_of_another(run, tmp_path):
-    def long(seat):
+    def long(spec):
         litter(tmp_path / "litter")
         wait_for((tmp_path / "go").exists)
 
@@ -39,7 +39,7 @@ def test_the_end_of_one_job_spares_the_daemons_of_another(run, tmp_path):
         running = threads.submit(run, long)
         try:
             wait_for((tmp_path / "litter").exists)
-            run(lambda seat: None)
+            run(lambda spec: None)
             assert leftovers(tmp_path / "litter") == json.loads((tmp_path / "litter").read_text())
         finally:
             (tmp_path / "go").touch()
@@ -47,20 +47,20 @@ def test_the_end_of_one_job_spares_the_daemons_of_another(run, tmp_path):
 
 
 def test_shared_memory_of_a_worker_that_died_before_its_rank_is_removed(run):
-    def job(seat):
+    def job(spec):
         worker = subprocess.Popen(["true"])
         os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         batch = Path(f"/dev/shm/paddle_{worker.pid}_0")
         batch.touch()
-        seat.__dict__["worker"] = worker  # Or it would be reaped here.
+        spec.__dict__["worker"] = worker  # Or it would be reaped here.
         return batch
 
     assert not run(job)[0].exists()
 
 
 def test_a_dead_servers_job_leaves_nothing(fail, tmp_path):
-    def job(seat):
-        litter(tmp_path / "litter", seat.scratch.parent)
+    def job(spec):
+        litter(tmp_path / "litter", spec.scratch.parent)
         os.kill(os.getppid(), signal.SIGKILL)
         hang()
 
@@ -97,7 +97,7 @@ def test_a_signal_to_pytest_leaves_nothing(start, number, python, tmp_path, monk
         wait_for(lambda: not any(map(alive, family)))
         assert [*leftovers(lists[0]), *leftovers(lists[1]), *Path(temporary).iterdir()] == []
     monkeypatch.setattr("harness.launch.devices.ranks_that_fit_memory", lambda: 1)
-    assert new_launcher()(lambda seat: "got its slot") == ["got its slot"]
+    assert new_launcher()(lambda spec: "got its slot") == ["got its slot"]
 
 
 def test_a_kill_during_the_imports_leaves_nothing(start, python, tmp_path):
@@ -136,7 +136,7 @@ import os, pathlib, sys
 from harness.launch import Launcher
 from tests.launch.support import publish, wait_for
 
-def job(seat, name=sys.argv[1]):
+def job(spec, name=sys.argv[1]):
     publish(name, os.getppid())
     wait_for(pathlib.Path("go").exists)
 

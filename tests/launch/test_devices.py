@@ -8,7 +8,7 @@ import pytest
 
 from harness.errors import HarnessError
 from harness.launch import NotEnoughDevices, devices
-from harness.paddle.runtime import PaddleHook
+from harness.paddle.setup.rank_hook import PaddleHook
 from tests.launch.support import stand_in_gpus, uuid_of
 
 GIB = 2**30
@@ -88,7 +88,7 @@ def test_a_job_that_needs_more_cards_than_are_visible_is_refused(see, new_launch
 
 
 def test_each_rank_starts_pinned_to_its_card_with_the_determinism_flags(see, new_launcher):
-    def at_start(seat):
+    def at_start(spec):
         return dict(entry.split("=", 1) for entry in Path("/proc/self/environ").read_text()[:-1].split("\0"))
 
     run = new_launcher("gpu", hooks=[PaddleHook(preload=())])

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from harness.launch import Hook, JobError
+from harness.plugin.skips import PytestHook
 from tests.launch.support import alive, barrier, hang, publish, wait_for
 
 
@@ -18,8 +19,8 @@ def test_an_exception_ends_the_job_and_shows_the_jobs_own_frames(fail, tmp_path)
     def explode():
         raise KeyError("no such weight")
 
-    def job(seat):
-        return explode() if seat.index == 1 else hang()
+    def job(spec):
+        return explode() if spec.index == 1 else hang()
 
     error = fail(job, 2)
     assert str(error).startswith("rank 1 of 2 raised KeyError: 'no such weight'\nTraceback")
@@ -32,7 +33,7 @@ def test_an_exception_ends_the_job_and_shows_the_jobs_own_frames(fail, tmp_path)
 
 
 def test_a_huge_exception_that_cannot_be_pickled_is_still_reported(fail):
-    def job(seat):
+    def job(spec):
         raise ValueError("x" * 2**22, threading.Lock())
 
     error = fail(job)
@@ -53,11 +54,11 @@ def test_a_huge_exception_that_cannot_be_pickled_is_still_reported(fail):
     ids=["_exit", "exit", "exec", "SIGKILL", "SIGTERM"],
 )
 def test_a_rank_that_leaves_early_fails_the_job(fail, leave, headline):
-    assert str(fail(lambda seat: leave())).startswith(f"rank 0 of 1 {headline}")
+    assert str(fail(lambda spec: leave())).startswith(f"rank 0 of 1 {headline}")
 
 
 def test_a_crash_shows_its_signal_its_line_and_the_log(fail):
-    def job(seat):
+    def job(spec):
         print("about to read address 0")
         ctypes.string_at(0)
 
@@ -67,24 +68,24 @@ def test_a_crash_shows_its_signal_its_line_and_the_log(fail):
     assert "the log of rank 0 ends:\n  about to read address 0" in message
 
 
-def connect(seat):
+def connect(spec):
     """A connection between the last rank and each other one, which stays open until its process ends."""
-    address = str(seat.scratch / "hub")
+    address = str(spec.scratch / "hub")
     end = socket.socket(socket.AF_UNIX)
-    if seat.index == seat.world_size - 1:
+    if spec.index == spec.world_size - 1:
         end.bind(address)
         end.listen()
-        barrier(seat)
-        return [end.accept()[0].detach() for _ in range(seat.index)]
-    barrier(seat)
+        barrier(spec)
+        return [end.accept()[0].detach() for _ in range(spec.index)]
+    barrier(spec)
     end.connect(address)
     return [end.detach()]
 
 
 def test_a_death_is_named_ahead_of_the_ranks_that_lost_their_peer(fail):
-    def job(seat):
-        peers = connect(seat)
-        if seat.index == 2:
+    def job(spec):
+        peers = connect(spec)
+        if spec.index == 2:
             os.abort()
         os.read(peers[0], 1)
         raise RuntimeError("[gloo] Connection closed by peer")
@@ -95,13 +96,13 @@ def test_a_death_is_named_ahead_of_the_ranks_that_lost_their_peer(fail):
 
 
 def test_an_error_is_named_ahead_of_a_lost_peer_that_was_heard_first(fail, tmp_path, monkeypatch):
-    def job(seat):
-        if seat.index == 0:
+    def job(spec):
+        if spec.index == 0:
             raise ConnectionResetError("peer gone")
         wait_for(lambda: "peer gone" in (tmp_path / "logs/workerlog.0").read_text())
         raise ValueError("the cause")
 
-    monkeypatch.setattr("harness.launch.watch._CAUSE_GRACE", 60)
+    monkeypatch.setattr("harness.launch.monitor._CAUSE_GRACE", 60)
     error = fail(job, 2)
     assert (error.rank, error.summary) == (1, "ValueError: the cause")
     assert "rank 0 only lost a peer" in str(error)
@@ -110,30 +111,30 @@ def test_an_error_is_named_ahead_of_a_lost_peer_that_was_heard_first(fail, tmp_p
 class AbortWhenAsked(Hook):
     """Stands for a library that aborts once it finds that a peer has failed."""
 
-    def last_words(self):
+    def diagnostics(self):
         return os.abort() if os.environ["SEAT"] == "0" else ""
 
-    def rank_environment(self, seat):
-        return {"SEAT": str(seat.index)}
+    def rank_environment(self, spec):
+        return {"SEAT": str(spec.index)}
 
 
 @pytest.mark.parametrize("cause", [lambda: 1 / 0, lambda: os._exit(7)], ids=["error", "death"])
 def test_a_later_death_is_not_the_cause(new_launcher, monkeypatch, cause):
-    def job(seat):
-        barrier(seat)
-        return cause() if seat.index else hang()
+    def job(spec):
+        barrier(spec)
+        return cause() if spec.index else hang()
 
-    monkeypatch.setattr("harness.launch.watch._WORDS_GRACE", 60)
+    monkeypatch.setattr("harness.launch.monitor._DIAGNOSTICS_GRACE", 60)
     with pytest.raises(JobError, match="rank 0 also was killed by SIGABRT") as caught:
         new_launcher(hooks=[AbortWhenAsked()])(job, 2)
     assert caught.value.rank == 1
 
 
 def test_a_rank_that_has_finished_stays_for_its_peers(run, tmp_path):
-    def job(seat):
-        if seat.index == 0:
+    def job(spec):
+        if spec.index == 0:
             return publish(tmp_path / "pid", os.getpid())
-        wait_for((seat.scratch / ".result.0").exists)
+        wait_for((spec.scratch / ".result.0").exists)
         return alive(int((tmp_path / "pid").read_text()))
 
     assert run(job, 2) == [None, True]
@@ -146,8 +147,8 @@ def test_a_timeout_shows_each_stack_and_folds_those_that_are_alike(fail, monkeyp
     def in_barrier():
         hang()
 
-    monkeypatch.setattr("harness.launch.watch._WORDS_GRACE", 60)
-    error = fail(lambda seat: [int, in_all_reduce, in_barrier, in_all_reduce][seat.index](), 4, timeout=2)
+    monkeypatch.setattr("harness.launch.monitor._DIAGNOSTICS_GRACE", 60)
+    error = fail(lambda spec: [int, in_all_reduce, in_barrier, in_all_reduce][spec.index](), 4, timeout=2)
     message = str(error)
     assert message.startswith("the job timed out after 2 s, with ranks 1-3 still running and rank 0 finished")
     assert error.rank == 1
@@ -156,19 +157,19 @@ def test_a_timeout_shows_each_stack_and_folds_those_that_are_alike(fail, monkeyp
 
 
 def test_a_timeout_shows_a_rank_that_is_stuck_in_c_with_the_gil_held(fail, monkeypatch):
-    def job(seat):
+    def job(spec):
         ctypes.PyDLL(None).sleep(1000)
 
-    monkeypatch.setattr("harness.launch.watch._WORDS_GRACE", 0.1)
-    monkeypatch.setattr("harness.launch.watch._DUMP_GRACE", 60)
+    monkeypatch.setattr("harness.launch.monitor._DIAGNOSTICS_GRACE", 0.1)
+    monkeypatch.setattr("harness.launch.monitor._DUMP_GRACE", 60)
     message = str(fail(job, timeout=1.5))
     assert "rank 0, stuck with the GIL held, at:" in message
     assert "ctypes.PyDLL(None).sleep(1000)" in message
 
 
 def test_a_stopped_rank_that_ignores_signals_is_ended_too(fail, tmp_path):
-    def job(seat):
-        if seat.index == 0:
+    def job(spec):
+        if spec.index == 0:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             publish(tmp_path / "pid", os.getpid())
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -180,8 +181,8 @@ def test_a_stopped_rank_that_ignores_signals_is_ended_too(fail, tmp_path):
 
 
 def test_an_assert_shows_its_values(fail):
-    def job(seat):
-        assert seat.world_size + 40 == 42
+    def job(spec):
+        assert spec.world_size + 40 == 42
 
     error = fail(job)
     assert isinstance(error.exception, AssertionError)
@@ -189,29 +190,29 @@ def test_an_assert_shows_its_values(fail):
 
 
 def test_a_skip_comes_back_as_pytests_own(fail):
-    error = fail(lambda seat: pytest.skip("needs bf16") if seat.index else hang(), 2)
+    error = fail(lambda spec: pytest.skip("needs bf16") if spec.index else hang(), 2)
     assert isinstance(error.exception, pytest.skip.Exception)
     assert error.exception.msg == "needs bf16"
 
 
 class Untidy(Hook):
     @contextmanager
-    def around(self, seat):
+    def around(self, spec):
         try:
             yield
         finally:
             raise OSError("cannot save")
 
-    def last_words(self):
+    def diagnostics(self):
         return "last call: all_reduce"
 
 
 def test_a_hook_can_fail_a_job_but_not_hide_its_error(new_launcher, monkeypatch):
-    monkeypatch.setattr("harness.launch.watch._WORDS_GRACE", 60)
-    run = new_launcher(hooks=[Untidy()])
+    monkeypatch.setattr("harness.launch.monitor._DIAGNOSTICS_GRACE", 60)
+    run = new_launcher(hooks=[Untidy(), PytestHook()])
     with pytest.raises(JobError, match="raised OSError: cannot save"):
-        run(lambda seat: None)
+        run(lambda spec: None)
     with pytest.raises(JobError, match="raised OSError: cannot save"):
-        run(lambda seat: pytest.skip())
+        run(lambda spec: pytest.skip())
     with pytest.raises(JobError, match=r"(?s)raised ZeroDivisionError.*ranks 0, 1:\n  last call: all_reduce"):
-        run(lambda seat: (barrier(seat), 1 / 0 if seat.index else hang()), 2)
+        run(lambda spec: (barrier(spec), 1 / 0 if spec.index else hang()), 2)

@@ -26,12 +26,12 @@ class Point:
     x: int
 
 
-def scaled(offset, seat):
-    return Point(offset + SCALE * seat.index)
+def scaled(offset, spec):
+    return Point(offset + SCALE * spec.index)
 
 
 def test_results_come_back_by_rank(run):
-    results = run(lambda seat: (seat.index, seat.world_size, seat.device, os.getpid()), 3)
+    results = run(lambda spec: (spec.index, spec.world_size, spec.device, os.getpid()), 3)
     assert [result[:3] for result in results] == [(0, 3, "cpu"), (1, 3, "cpu"), (2, 3, "cpu")]
     assert len({result[3] for result in results} - {os.getpid()}) == 3
 
@@ -42,7 +42,7 @@ def test_a_job_takes_along_the_test_files_classes_and_globals(run, monkeypatch):
 
 
 def test_a_rank_sees_the_environment_folder_and_path_of_its_own_job(run, monkeypatch, tmp_path):
-    def look(seat):
+    def look(spec):
         return dict(os.environ), os.getcwd(), sys.path, importlib.import_module("neighbour").NAME  # noqa: PTH109
 
     for name, absent in (("first", "second"), ("second", "first")):
@@ -59,10 +59,10 @@ def test_a_rank_sees_the_environment_folder_and_path_of_its_own_job(run, monkeyp
 
 
 def test_nothing_leaks_from_one_job_to_the_next(run):
-    def soil(seat):
-        found = hasattr(os, "soiled"), "SOILED" in os.environ, list(seat.scratch.glob("soiled"))
+    def soil(spec):
+        found = hasattr(os, "soiled"), "SOILED" in os.environ, list(spec.scratch.glob("soiled"))
         os.soiled = os.environ["SOILED"] = "yes"
-        (seat.scratch / "soiled").touch()
+        (spec.scratch / "soiled").touch()
         return found, random.random()
 
     (first,), (second,) = run(soil), run(soil)
@@ -71,9 +71,9 @@ def test_nothing_leaks_from_one_job_to_the_next(run):
 
 
 def test_each_rank_has_its_own_log_and_no_input(run, tmp_path):
-    def talk(seat):
-        print("out", seat.index)
-        os.system(f"echo child {seat.index} >&2")
+    def talk(spec):
+        print("out", spec.index)
+        os.system(f"echo child {spec.index} >&2")
         print("unfinished", end="")
         return sys.stdin.read()
 
@@ -87,11 +87,11 @@ def noise():
 
 
 def test_50_mb_can_be_returned(run):
-    assert run(lambda seat: noise()) == [noise()]
+    assert run(lambda spec: noise()) == [noise()]
 
 
 def test_50_mb_of_output_reach_the_log_and_not_the_error(fail, tmp_path):
-    def shout(seat):
+    def shout(spec):
         sys.stdout.buffer.write(noise())
         sys.stdout.flush()
         os._exit(3)
@@ -105,15 +105,15 @@ def test_50_mb_of_output_reach_the_log_and_not_the_error(fail, tmp_path):
     assert not {"\0", "\x1b", "\r"} & set(message)
 
 
-def test_a_job_or_result_that_cannot_travel_is_explained(fail):
+def test_a_job_or_result_that_cannot_be_pickled_is_explained(fail):
     lock = threading.Lock()
-    assert "the job cannot be sent to its ranks" in str(fail(lambda seat: lock))
-    assert "return plain data" in str(fail(lambda seat: threading.Lock()))
+    assert "the job cannot be sent to its ranks" in str(fail(lambda spec: lock))
+    assert "return plain data" in str(fail(lambda spec: threading.Lock()))
     assert "a job is a callable" in str(fail("train"))
 
 
 def test_a_child_that_falls_out_of_a_job_does_not_answer_for_it(run):
-    def forks(seat):
+    def forks(spec):
         if pid := os.fork():
             os.waitpid(pid, 0)
         return "parent" if pid else "child"
@@ -122,22 +122,22 @@ def test_a_child_that_falls_out_of_a_job_does_not_answer_for_it(run):
 
 
 def test_a_job_can_launch_jobs_while_it_holds_every_device(new_launcher, monkeypatch):
-    def outer(seat):
+    def outer(spec):
         with Launcher() as inner:
-            return inner.run(lambda seat: seat.index, 2, folder=seat.scratch, timeout=PATIENCE)
+            return inner.run(lambda spec: spec.index, 2, folder=spec.scratch, timeout=PATIENCE)
 
     monkeypatch.setattr("harness.launch.devices.ranks_that_fit_memory", lambda: 1)
     assert new_launcher()(outer) == [[0, 1]]
 
 
 def test_ports_are_held_for_the_job_and_its_ranks_can_listen_on_them(run):
-    def listen(seat):
-        port = seat.ports[1 + seat.index]
+    def listen(spec):
+        port = spec.ports[1 + spec.index]
         with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
             stranger.bind(("127.0.0.1", port))
         with socket.create_server(("127.0.0.1", port)):
-            barrier(seat)
-        return seat.ports
+            barrier(spec)
+        return spec.ports
 
     first, second = run(listen, 2)
     assert first == second
@@ -145,9 +145,9 @@ def test_ports_are_held_for_the_job_and_its_ranks_can_listen_on_them(run):
 
 
 def test_the_launchers_channels_are_private_and_off_the_network(run):
-    def look(seat):
+    def look(spec):
         family = [psutil.Process(), *psutil.Process().parents()[:2]]
-        return [each.net_connections("inet") for each in family], seat.scratch.parent.stat().st_mode & 0o777
+        return [each.net_connections("inet") for each in family], spec.scratch.parent.stat().st_mode & 0o777
 
     assert run(look) == [([[], [], []], 0o700)]
 
@@ -159,14 +159,14 @@ class Diary(Hook):
     def import_environment(self, device):
         return {"DEFAULTED": "by the hook", "CHOSEN": "by the hook"}
 
-    def rank_environment(self, seat):
-        return {"SEAT": str(seat.index)}
+    def rank_environment(self, spec):
+        return {"SEAT": str(spec.index)}
 
     def warm(self, device):
         self.seen = os.environ["DEFAULTED"], os.environ["CHOSEN"]
 
     @contextmanager
-    def around(self, seat):
+    def around(self, spec):
         print("enter", self.name, os.environ["SEAT"], *self.seen)
         yield
         print("leave", self.name)
@@ -174,7 +174,7 @@ class Diary(Hook):
 
 def test_hooks_set_variables_and_nest_in_order(start, new_launcher, monkeypatch, tmp_path):
     monkeypatch.setenv("CHOSEN", "by the user")
-    new_launcher(hooks=[Diary("outer"), Diary("inner")], start=start)(lambda seat: print("job"), 2)
+    new_launcher(hooks=[Diary("outer"), Diary("inner")], start=start)(lambda spec: print("job"), 2)
     assert (tmp_path / "logs/workerlog.1").read_text().splitlines() == [
         "enter outer 1 by the hook by the user",
         "enter inner 1 by the hook by the user",
@@ -185,7 +185,7 @@ def test_hooks_set_variables_and_nest_in_order(start, new_launcher, monkeypatch,
 
 
 def test_closing_ends_the_jobs_in_flight(tmp_path):
-    def stay(seat):
+    def stay(spec):
         (tmp_path / "started").touch()
         hang()
 

@@ -28,6 +28,7 @@ def wrong(rank):
 def run(pytester, monkeypatch):
     """Run pytest in a new process, on `source` if there is one. The result gains its ``cases``, by name."""
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
+    monkeypatch.setenv("COLUMNS", "120")
 
     def run(source=None, *options):
         if source is not None:

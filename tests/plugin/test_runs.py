@@ -1,13 +1,16 @@
-"""Whole pytest runs: verdicts, the summary, markers and reports."""
+"""FullTensor pytest runs: verdicts, the summary, markers and reports."""
 
 import os
 import re
 import shlex
 import sys
+import textwrap
 
 import pytest
 
 import harness
+from harness.report.terminal import summary
+from harness.results import CaseResult, JobResult, Results
 
 MIXED = """
 @pytest.mark.parametrize("layout", ["tp2", "dp2-tp3"])
@@ -36,12 +39,12 @@ def test_a_run_reports_each_case_and_xdist_gives_the_same_verdicts(run, pytester
     alone.assert_outcomes(passed=3, failed=2)
     alone.stdout.re_match_lines(
         [
-            r"E +harness.errors.ParityError: tp2 differs from a single card at step 0: 1 of 2 tensors",
+            r"E +harness.ParityError: tp2 differs from a single card at step 0: 1 of 2 tensors",
             r"E +first:  grad w   error 1.2e-02, allowed 6.0e-04, on rank 1",
             r"=+ multigpu: 3 passed, 2 failed on cpu =+",
             r"case +layout +device +tensors +worst error / allowed +time",
-            r"test_right\[dp2-tp3\] +dp2-tp3 +cpu +2 +0.0e\+00 / 6.0e-04 +\d+\.\ds +passed",
             r"test_wrong +tp2 +cpu +2 +1.2e-02 / 6.0e-04 +\d+\.\ds +failed",
+            r"test_right\[dp2-tp3\] +dp2-tp3 +cpu +2 +0.0e\+00 / 6.0e-04 +\d+\.\ds +passed",
             r"report: .multigpu/report.html",
         ]
     )
@@ -167,7 +170,7 @@ def test_every_skip_and_error_is_listed_and_only_some_skips_are_declared(run, py
 def test_a_long_job_writes_plain_lines_to_a_log(run):
     result = run("""
         import pathlib, time
-        from harness.session import progress
+        from harness.report import progress
 
         def test_long(launch, monkeypatch):
             monkeypatch.setattr(progress, "LOG_PERIOD", 0.02)
@@ -185,7 +188,7 @@ def test_a_long_job_writes_plain_lines_to_a_log(run):
 
 
 def test_a_terminal_gets_one_line_that_redraws_and_is_cleared(monkeypatch):
-    from harness.session import progress
+    from harness.report import progress
 
     monkeypatch.setattr(progress, "TERMINAL_PERIOD", 0.01)
     reader, writer = os.pipe()
@@ -212,7 +215,7 @@ def test_an_unrelated_run_imports_next_to_nothing_and_leaves_nothing(run, pytest
 
         def test_imports():
             ours = {name for name in sys.modules if name.startswith("harness")}
-            assert ours == {"harness", "harness.plugin", "harness.session", "harness.session.settings"}
+            assert ours == set()
             assert not {"numpy", "paddle", "jinja2", "cloudpickle", "psutil"} & set(sys.modules)
     """)
     result = run(None, "-p", "no:xdist")
@@ -224,3 +227,71 @@ def test_an_unrelated_run_imports_next_to_nothing_and_leaves_nothing(run, pytest
 def test_a_named_report_folder_never_keeps_an_earlier_runs_report(run):
     assert run("def test_one(): pass").cases
     assert not run(None, "--multigpu-report=.multigpu", "-k", "absent").cases
+
+
+@pytest.mark.parametrize("home", ["harness/__init__.py", "tests/harness.py"])
+def test_a_project_may_have_its_own_package_named_harness(pytester, home):
+    for name, text in {
+        home: "ANSWER = 42",
+        "tests/test_own.py": """
+            import harness, pytest
+
+            def test_unrelated():
+                assert harness.ANSWER == 42
+
+            def test_case(parity):
+                pass
+        """,
+    }.items():
+        (pytester.path / name).parent.mkdir(exist_ok=True)
+        (pytester.path / name).write_text(textwrap.dedent(text))
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=1, errors=1)
+    result.stdout.fnmatch_lines([f"*is named `harness`, and here that name imports */{home}: rename*"])
+
+
+def test_the_marker_selects_every_test_that_reaches_our_fixtures(run):
+    result = run(
+        """
+        del pytestmark
+
+        @pytest.fixture
+        def indirect(parity): pass
+
+        def test_direct(launch): pass
+        def test_indirect(indirect): pass
+        def test_unrelated(): pass
+
+        class TestWrapped:
+            @pytest.fixture
+            def launch(self, launch): pass
+            def test_wrapped(self, launch): pass
+
+        class TestHidden:
+            @pytest.fixture
+            def launch(self): pass
+            def test_hidden(self, launch): pass
+        """,
+        "-m",
+        "multigpu",
+    )
+    result.assert_outcomes(passed=3, deselected=2)
+    assert set(result.cases) == {"test_direct", "test_indirect", "test_wrapped"}
+
+
+@pytest.mark.parametrize("columns", [60, 80, 200])
+def test_the_summary_fits_the_terminal_and_lists_failures_first(columns):
+    job = JobResult("layout", "dp2-tp2-pp2-vpp2-sharding2-stage2-sp", "cpu", 16, "logs")
+    cases = [
+        CaseResult(f"a.py::test_{'long' * 60}[{word}]", word, jobs=(job,)) for word in ("passed", "failed")
+    ]
+    _, first, second, _ = summary(Results(tuple(cases)), columns)
+    assert max(len(first), len(second)) == columns
+    assert re.fullmatch(r"test_long.*\.\.\..*\[failed\] .* failed", first)
+
+
+def test_the_debug_log_has_every_process(run, pytester):
+    run("def test_one(launch): launch(train, 'tp2')", "--multigpu-debug=debug.log").assert_outcomes(passed=1)
+    log = (pytester.path / "debug.log").read_text()
+    assert re.search("preloading: .* modules imported(.|\n)*rank 1 of test_one: Finished", log)
+    assert len({line.split()[2] for line in log.splitlines()}) > 1

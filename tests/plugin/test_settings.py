@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from harness.session.folders import claim_run_folder
-from harness.session.settings import read_settings
+from harness.parity.folders import claim_run_folder
+from harness.plugin.options import read_options
 
 GIVEN = {
     "device": ("CPU", "cpu"),
@@ -19,11 +19,11 @@ GIVEN = {
 
 @pytest.fixture
 def settings(pytester):
-    return lambda *options: read_settings(pytester.parseconfig(*options))
+    return lambda *options: read_options(pytester.parseconfig(*options))
 
 
 def test_the_defaults(settings, pytester):
-    assert settings() == ("auto", None, pytester.path / ".multigpu", None, 0, None, "fail", ())
+    assert settings() == ("auto", None, pytester.path / ".multigpu", None, 0, None, "fail", (), None)
 
 
 @pytest.mark.parametrize("where", ["options", "ini", "pyproject"])

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.compare.whole import read_tensor
 from harness.parity import Case
 from harness.parity.baseline import run_baseline
 from harness.parity.identity import identify
+from harness.trace.assembly import read_tensor
 
 RATE = 1.0
 

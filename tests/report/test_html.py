@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from harness import HarnessError, Verdict
+from harness.compare.explanation import describe
 from harness.compare.verdict import Check
 from harness.report import charts
-from harness.report.html import FileCoverage, PatchCoverage, render_html
-from harness.report.terminal import describe
+from harness.report.html import FileRow, PatchCoverage, render_html
 from harness.results import CaseResult, JobResult, Results, merge, read_results, write_results
 from tests.compare.jobs import compare, faulty, training
 
@@ -99,9 +99,7 @@ def test_a_long_run_is_cut_down_but_keeps_its_failure():
 def test_patch_coverage_is_shown_and_can_turn_the_headline_red():
     green = Results((case("test_model", compare(training, "tp2")),))
     assert Page(green).all("h1") == [{"class": "passed"}]
-    page = Page(
-        green, PatchCoverage("26.31", False, [FileCoverage("kto.py", 5, 13, 1, "12-15")], ["too low"])
-    )
+    page = Page(green, PatchCoverage("26.31", False, [FileRow("kto.py", 5, 13, 1, "12-15")], ["too low"]))
     assert page.all("h1") == [{"class": "failed"}]
     assert "Patch coverage: 26.31%" in page.text
     assert ["kto.py", "5", "13", "1", "12-15"] in page.rows
@@ -122,7 +120,7 @@ def test_users_text_stays_text_and_the_page_loads_nothing():
     verdict = Verdict("tp2", checks=checks, diagnosis=(text,))
     details = {"logs": {text: text}, "reproduce": text, "known_bug": text, "notice": text}
     cases = tuple(case(text, verdict, outcome, **details) for outcome in ("failed", "xfailed"))
-    page = Page(Results(cases), PatchCoverage(text, False, [FileCoverage(text, 1, 1, 1, text)], [text]))
+    page = Page(Results(cases), PatchCoverage(text, False, [FileRow(text, 1, 1, 1, text)], [text]))
     assert page.text.count("loss()") == page.text.count(text) > 20
     assert not {"script", "img", "link", "iframe"} & {tag for tag, _ in page.tags}
     assert all(link["href"].startswith("#") for link in page.all("a"))

@@ -1,1 +1,1 @@
-"""The CPU backend: the collectives that Paddle's CPU build lacks, on one transport."""
+"""The CPU backend: what Paddle's CPU build lacks to train on several ranks."""

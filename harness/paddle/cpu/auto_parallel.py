@@ -1,7 +1,5 @@
 """Auto-parallel on CPU ranks: compiled collectives become Python ops, and eager resharding avoids a gap."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,12 +13,12 @@ from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddle.distributed.auto_parallel.placement_type import to_dim_map
 from paddle.distributed.auto_parallel.static import engine, process_group
 
-from harness.paddle import programs
-from harness.paddle.cpu import session
-from harness.paddle.cpu.collectives import REDUCE_OPS, Array, Collectives, Sink
-from harness.paddle.cpu.group import MissingCollective, Tensor, memory
-from harness.paddle.cpu.transport import Task
-from harness.paddle.patching import around
+from harness.collectives import world
+from harness.collectives.operations import REDUCE_OPS, Array, Collectives, Sink
+from harness.collectives.transport import Task
+from harness.paddle.compiled import programs
+from harness.paddle.cpu.process_group import MissingCollective, Tensor, memory
+from harness.patching import around, replace
 
 Attributes = dict[str, Any]
 
@@ -59,7 +57,7 @@ def install() -> None:
                 lower(program)
 
     # The engine's barrier goes through a kernel that needs a C++ group.
-    paddle._legacy_C_ops.barrier = lambda *_: dist.barrier()
+    replace(paddle._legacy_C_ops, "barrier", lambda *_: dist.barrier())
 
     # Resharding a parameter that lives on another pipeline stage, or moves to one, segfaults.
     @around(core, "reshard")
@@ -82,7 +80,7 @@ def install() -> None:
 
 
 def _moved(tensor: Tensor, attribute: Any) -> Tensor:
-    """Each rank hands its piece to the rank at the same place in the other mesh, as virtual stages need."""
+    """Each rank hands its region to the rank at the same place in the other mesh, as virtual stages need."""
     old, new = tensor.process_mesh, attribute.process_mesh
     if old.shape != new.shape or to_dim_map(tensor.placements, tensor.ndim)[0] != attribute.dims_mapping:
         raise MissingCollective("reshard that both moves a tensor to other ranks and cuts it anew")
@@ -90,7 +88,7 @@ def _moved(tensor: Tensor, attribute: Any) -> Tensor:
     pieces: list[Array] = []
     for ranks in zip(old.process_ids, new.process_ids, strict=True):
         if rank in ranks:
-            pair = Collectives(session.transport(), ranks, ("moved", ranks), f"the move of {tensor.name}")
+            pair = Collectives(world.transport(), ranks, ("moved", ranks), f"the move of {tensor.name}")
             (pair.send(memory(tensor), 1) if rank == ranks[0] else pair.recv(None, 0, pieces.append)).wait()
     mesh = dist.ProcessMesh(np.reshape(new.process_ids, new.shape), new.dim_names)
     return (
@@ -126,7 +124,7 @@ def _lower_collective(op: Any) -> None:
         raise MissingCollective(f"lowering for the compiled op {op.name()}")
     # Ring ids are numbered by each rank for itself, so only the members identify a group.
     ranks = tuple(process_group.get_process_group(attributes["ring_id"]).ranks)
-    group = Collectives(session.transport(), ranks, ("compiled", ranks), _origin(op))
+    group = Collectives(world.transport(), ranks, ("compiled", ranks), _origin(op))
     stream = attributes.get("execution_stream", "auto")
     # A send on a stream of its own holds up only the later calls on that stream.
     blocking = name != "send_v2" or stream in ("auto", "DefaultStream")

@@ -1,6 +1,8 @@
-"""Puts the CPU backend into Paddle. PaddleNLP, the sharding passes and the schedules stay as they are."""
+"""Installing the CPU backend into Paddle, once, when a CPU rank or its warm server imports Paddle.
 
-from __future__ import annotations
+The backend replaces gloo's process groups and supplies missing kernels until the process ends. PaddleNLP,
+the sharding passes and the schedules stay as they are.
+"""
 
 import functools
 import socket
@@ -10,11 +12,12 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from harness.collectives import world
 from harness.errors import HarnessError
-from harness.paddle.cpu import auto_parallel, device_checks, kernels, session
-from harness.paddle.cpu.group import ProcessGroup
-from harness.paddle.patching import around
-from harness.paddle.runtime import endpoints
+from harness.paddle.cpu import auto_parallel, device_checks, kernels
+from harness.paddle.cpu.process_group import ProcessGroup
+from harness.paddle.environment import endpoints
+from harness.patching import around, replace
 
 #: The release whose insides these hooks know. A build from source calls itself 0.0.
 KNOWN_RELEASES = ("3.3", "0.0")
@@ -23,7 +26,7 @@ _create_gloo = core.ProcessGroupGloo.create
 
 
 def install() -> None:
-    core.ProcessGroupGloo.create = staticmethod(_create_group)
+    replace(core.ProcessGroupGloo, "create", staticmethod(_create_group))
     if _release() not in KNOWN_RELEASES:
         return
     kernels.install()
@@ -47,7 +50,7 @@ def _create_group(store: Any, rank: int, world_size: int, group_id: int = 0) -> 
             "Paddle's insides and needs paddle.static.register_op. "
             f"Install paddlepaddle {KNOWN_RELEASES[0]}, or use GPUs"
         )
-    return ProcessGroup(session.transport(), rank, world_size, group_id)
+    return ProcessGroup(world.transport(), rank, world_size, group_id)
 
 
 @functools.cache

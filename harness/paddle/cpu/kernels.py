@@ -1,7 +1,5 @@
 """Eager tensor-parallel ops whose CPU kernels only throw."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +7,9 @@ import paddle
 import paddle.distributed as dist
 from paddle.autograd import PyLayer
 
-from harness.paddle.cpu import session
-from harness.paddle.cpu.group import MissingCollective, Tensor
-from harness.paddle.patching import around
+from harness.collectives import world
+from harness.paddle.cpu.process_group import MissingCollective, Tensor
+from harness.patching import around
 
 _LACKING = ("global_scatter", "global_gather", "c_softmax_with_multi_label_cross_entropy")
 
@@ -24,7 +22,7 @@ def install() -> None:
         "c_softmax_with_cross_entropy": _softmax_cross_entropy,
         "all_reduce_": lambda x, ring, op: _reduced(x, _group(ring), op),
         "sync_calc_stream": lambda x: x,
-        "sync_comm_stream": lambda tensors, ring: session.drain(),
+        "sync_comm_stream": lambda tensors, ring: world.drain(),
     }
     for name, kernel in kernels.items():
         _supply(paddle._C_ops, name, kernel)

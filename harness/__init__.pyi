@@ -1,0 +1,12 @@
+from .compare.explanation import ParityError as ParityError
+from .compare.tolerances import Tolerance as Tolerance
+from .compare.verdict import Verdict as Verdict
+from .errors import HarnessError as HarnessError
+from .errors import JobError as JobError
+from .errors import LayoutError as LayoutError
+from .layout import Layout as Layout
+from .parity import ParityResult as ParityResult
+from .plugin.outcomes import known_bug as known_bug
+from .rank import Probe as Probe
+from .rank import Rank as Rank
+from .script import Script as Script

@@ -1,0 +1,1 @@
+"""The CPU transport, its collectives and its deadlock detection, in NumPy."""

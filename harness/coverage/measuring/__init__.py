@@ -1,0 +1,1 @@
+"""Measuring coverage in every rank."""

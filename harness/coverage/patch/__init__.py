@@ -1,0 +1,1 @@
+"""Judging a patch by Codecov's rules, offline."""

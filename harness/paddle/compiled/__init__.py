@@ -1,0 +1,1 @@
+"""Working with ``to_static`` and the PIR programs that it builds."""

@@ -1,0 +1,158 @@
+"""Where the region of a weight that a rank holds sits in the single card's weight."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from harness.errors import HarnessError
+from harness.paddle.model.naming import parameter_names, unwrapped
+from harness.paddle.model.topology import hybrid_group, mesh_position
+from harness.recording.regions import Region
+from harness.recording.regions import Split as Split
+
+_FUSED_NAME = re.compile(r"qkv|kv_proj|query_key_value|c_attn|w_pack|gate_up|in_proj|fused", re.IGNORECASE)
+_REMEMBERED = "_multigpu_weights"
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    parameter: Any
+    region: Region
+
+
+def local(tensor: Any) -> Any:
+    return tensor._local_value() if tensor.is_dist() else tensor
+
+
+def whole_value(tensor: Any) -> Any:
+    """An auto-parallel tensor gathered and summed, or a plain tensor as it is."""
+    if not tensor.is_dist():
+        return tensor.detach()
+    with paddle.no_grad():
+        return dist.reshard(
+            tensor, tensor.process_mesh, [dist.Replicate()] * tensor.process_mesh.ndim
+        )._local_value()
+
+
+def place_weights(model: Any, splits: Mapping[str, Split] | None = None) -> list[Weight]:
+    """The weights that this rank holds. The answer stays with the model, so `splits` is given once."""
+    model = unwrapped(model)
+    if splits is None and _REMEMBERED in vars(model):
+        weights: list[Weight] = vars(model)[_REMEMBERED]
+        return weights
+    parameters = parameter_names(model)
+    actions = _checkpoint_splitters(model)
+    too_wide, weights = _wider_than_their_readers(parameters), []
+    for name, parameter in parameters.items():
+        if not parameter.is_dist():
+            stated = next(
+                (split for pattern, split in (splits or {}).items() if fnmatchcase(name, pattern)), None
+            )
+            fused = bool(_FUSED_NAME.search(name)) or name.rpartition(".")[0] in too_wide
+            weights.append(Weight(name, parameter, _fleet_region(name, parameter, stated, actions, fused)))
+        elif dist.get_rank() in parameter.process_mesh.process_ids:
+            weights.append(Weight(name, parameter, mesh_region(parameter)))
+    vars(model)[_REMEMBERED] = weights
+    return weights
+
+
+def mesh_region(tensor: Any, mesh: Any = None) -> Region:
+    """The region of an auto-parallel tensor. Paddle rounds a share up, so the last may be short."""
+    mesh = mesh or tensor.process_mesh
+    spans = [range(size) for size in tensor.shape]
+    for placement, degree, at in zip(tensor.placements, mesh.shape, mesh_position(mesh), strict=False):
+        if placement.is_shard():
+            span = spans[placement.get_dim()]
+            share = math.ceil(len(span) / degree)
+            spans[placement.get_dim()] = span[at * share : (at + 1) * share]
+    whole = [len(span) for span in spans] == list(tensor.shape)
+    return Region(tuple(tensor.shape), None if whole else tuple(slice(s.start, s.stop) for s in spans))
+
+
+def _wider_than_their_readers(parameters: Mapping[str, Any]) -> set[str]:
+    """The column-parallel layers that give more columns than the row-parallel layer after them takes."""
+    found: set[str] = set()
+    waiting: dict[str, int] = {}
+    for name, parameter in parameters.items():
+        layer, axis = name.rpartition(".")[0], getattr(parameter, "split_axis", None)
+        if parameter.ndim == 2 and axis == 1:
+            waiting[layer] = parameter.shape[1]
+        elif parameter.ndim == 2 and axis == 0:
+            found |= {column for column, width in waiting.items() if width > parameter.shape[0]}
+            waiting.clear()
+    return found
+
+
+def _fleet_region(
+    name: str, parameter: Any, stated: Split | None, actions: Mapping[str, Any], fused: bool
+) -> Region:
+    hcg = hybrid_group()
+    degree = hcg.get_model_parallel_world_size() if hcg else 1
+    local_shape = tuple(parameter.shape)
+    # Experts carry `is_distributed` too, but each is whole on its rank.
+    expert = getattr(parameter, "no_sync", False) and not hasattr(parameter, "split_axis")
+    if hcg is None or degree == 1 or not (stated or (parameter.is_distributed and not expert)):
+        return Region(local_shape)
+
+    action = next((actions[key] for key in actions if f".{name}".endswith(f".{key}")), None)
+    axis = stated.axis if stated else getattr(parameter, "split_axis", 0 if len(local_shape) == 1 else None)
+    if axis is None and action:
+        axis = -1 if action.keywords.get("is_column", True) else 0
+    if axis is None:
+        raise HarnessError(
+            f"{name} is split over tp, but nothing says along which axis; "
+            f"pass splits={{{name!r}: Split(axis=...)}} to seed_weights"
+        )
+    axis %= len(local_shape)
+    shape = tuple(size * degree if i == axis else size for i, size in enumerate(local_shape))
+    if stated is None and action is None and fused and axis == len(shape) - 1:
+        pattern = f"{name.rpartition('.')[0]}.*" if "." in name else name
+        raise HarnessError(
+            f"{name} looks fused, and a rank's columns may be one run of the whole weight or a share of each "
+            f"fused part; pass splits={{{pattern!r}: Split(axis=-1)}} to seed_weights for the first, "
+            "or Split(axis=-1, parts=N) for the second"
+        )
+    if stated is None and action:
+        positions = _traced_positions(name, action, shape, axis, local_shape)
+    else:
+        positions = (stated or Split(axis)).positions(shape[axis], degree, hcg.get_model_parallel_rank())
+    run = (np.diff(positions) == 1).all()
+    along = slice(int(positions[0]), int(positions[-1]) + 1) if run else positions
+    return Region(shape, (slice(None),) * axis + (along,))
+
+
+def _checkpoint_splitters(model: Any) -> dict[str, Any]:
+    """PaddleNLP's own rules for cutting a checkpoint over tp, longest name first."""
+    for layer in model.sublayers(include_self=True):
+        if getattr(getattr(layer, "config", None), "tensor_parallel_degree", 1) > 1:
+            try:
+                actions = layer._get_tensor_parallel_mappings(layer.config, is_split=True)
+            except (AttributeError, NotImplementedError):
+                continue
+            return {key: actions[key] for key in sorted(actions, key=len, reverse=True)}
+    return {}
+
+
+def _traced_positions(
+    name: str, action: Any, shape: tuple[int, ...], axis: int, local_shape: tuple[int, ...]
+) -> Any:
+    """Cut a weight whose elements are their own positions, and see which come out."""
+    numbered = np.arange(shape[axis], dtype=np.int32).reshape(
+        [-1 if i == axis else 1 for i in range(len(shape))]
+    )
+    cut = np.asarray(action(np.broadcast_to(numbered, shape)))
+    if cut.shape != local_shape:
+        raise HarnessError(
+            f"{name} is {list(local_shape)} on this rank, but the model's tensor-parallel mapping gives "
+            f"{list(cut.shape)}; mend the mapping, "
+            f"or pass splits={{{name!r}: Split(axis=...)}} to seed_weights"
+        )
+    return cut[tuple(slice(None) if i == axis else 0 for i in range(len(shape)))]

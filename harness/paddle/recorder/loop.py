@@ -1,0 +1,201 @@
+"""Records a training run under single-card names: loss, gradients, their norm and updated weights.
+
+The job creates a recorder with `watch`, which patches its optimisers for the rest of the process. The patches
+hand over each gradient as it is applied, and `Recorder.step` writes them to the trace.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.distributed.auto_parallel.static.engine import Engine
+
+from harness.errors import HarnessError
+from harness.paddle.model.naming import unwrapped
+from harness.paddle.model.partitioning import Weight, local, place_weights, whole_value
+from harness.paddle.model.topology import locate
+from harness.paddle.model.weights import is_seeded
+from harness.paddle.recorder import eager_taps, static_taps
+from harness.paddle.recorder.layer_taps import LayerTaps
+from harness.paddle.recorder.observer import LayoutObserver
+from harness.patching import PatchError, around
+from harness.rank import Rank
+from harness.recording.regions import Region
+from harness.recording.seeding import shared_gradient
+
+#: A batch norm keeps these as frozen weights, and changes them as it runs.
+_RUNNING_STATISTICS = ("_mean", "_variance")
+
+
+def watch(rank: Rank, model: Any, optimizer: Any, *more_optimizers: Any) -> Recorder:
+    """Record a model's training. Call it before ``to_static``, and `Recorder.step` after each update."""
+    return Recorder(rank, model, optimizer, *more_optimizers)
+
+
+class Recorder:
+    """Gathers what the optimiser consumes during a step, and writes the step's records at its end.
+
+    In a parity check the optimiser is then handed the baseline's gradient. Rounding errors cannot compound
+    that way, so each step and each update is judged on its own.
+    """
+
+    def __init__(self, rank: Rank, model: Any, *optimizers: Any) -> None:
+        locate(rank)
+        self.steps = 0
+        #: The collectives in this rank's compiled program, by op name. Empty in an eager run.
+        self.collectives: Counter[str] = Counter()
+        self._rank = rank
+        self._weights = {weight.parameter.name: weight for weight in place_weights(model)}
+        self._gradients: dict[str, tuple[Region, Any]] = {}
+        self._norms: list[Any] = []
+        self._engine: Any = None
+        self._model = unwrapped(model)
+        self._layers = LayerTaps(rank, self._model) if rank.probe.layers else None
+        self._observer = LayoutObserver(rank, self._model)
+        self._initial = [] if is_seeded(model) else _copies(self._weights.values())
+        rank.declare("layer_probes", True)
+        _refuse_dropout()
+        self._clips = any(map(eager_taps.clips_by_global_norm, optimizers))
+        eager_taps.install(optimizers, self._take_gradient, self._take_norm)
+
+        @around(Engine, "_parallel_pir")
+        def compile_with_taps(compile_program: Any, engine: Any, mode: str) -> None:
+            compile_program(engine, mode)
+            if mode == "train":
+                self._engine = engine
+                self._weights = {w.parameter.name: w for w in static_taps.compiled_weights(engine, model)}
+                self.collectives = static_taps.install(engine, self._take_gradient, self._take_norm)
+                if self._layers:
+                    self._layers.tap_compiled(engine)
+
+    @property
+    def split_weights(self) -> list[str]:
+        """The weights of which this rank really holds only a part."""
+        return [w.name for w in self._weights.values() if tuple(self._value(w).shape) != w.region.shape]
+
+    def step(self, loss: Any) -> None:
+        """End a step. `loss` is this rank's, or None on a pipeline stage that does not compute it."""
+        if loss is not None:
+            self._record_loss(loss)
+        elif self._rank.layout.pp == 1:
+            raise HarnessError(
+                "the recorder's step() got no loss, so none would be compared; "
+                "only a pipeline stage that does not compute it may pass None"
+            )
+        self.end_step()
+
+    def end_step(self) -> None:
+        """End a step whose loss has been recorded by other means."""
+        rank, step = self._rank, self.steps
+        if rank.layout.pir and self._engine is None:
+            raise HarnessError(
+                f"{rank.layout} is a compiled layout, but the job did not train through to_static"
+            )
+        # Among several ranks, one may own no trainable weight.
+        if not self._gradients and rank.world_size == 1:
+            raise HarnessError(
+                f"the watched optimiser updated no weight in step {step}; call the recorder's step() once "
+                "after each optimizer.step(), and lower the scale of a GradScaler that skips updates"
+            )
+        # A compiled pipeline computes the norm on one stage only.
+        every_rank_clips = self._clips and (self._engine is None or rank.layout.pp == 1)
+        if every_rank_clips and self._gradients and not self._norms:
+            raise PatchError(
+                "the square root in the gradient clip", "was never called, so grad_norm is unknown"
+            )
+        self._record_initial_weights()
+        trainable = [weight for weight in self._weights.values() if not weight.parameter.stop_gradient]
+        if step == 0:
+            updated = sum(math.prod(gradient.shape) for _, gradient in self._gradients.values())
+            self._observer.verify(
+                frozenset(weight.name for weight in self._weights.values()),
+                splits_weights=bool(self.split_weights),
+                updates_every_element=updated == sum(math.prod(w.region.local_shape) for w in trainable),
+            )
+        for weight in reversed(trainable):
+            if weight.name in self._gradients:
+                self._record(f"grad {weight.name}", *self._gradients.pop(weight.name))
+        for number, norm in enumerate(self._norms):
+            rank.record(f"grad_norm {number}" if number else "grad_norm", norm.reshape([]), step=step)
+        for weight in trainable:
+            self._record(f"weight {weight.name}", weight.region, self._value(weight))
+        for weight in self._weights.values():
+            if weight.name.rpartition(".")[2] in _RUNNING_STATISTICS:
+                self._record(f"running {weight.name}", weight.region, self._value(weight))
+        if self._layers:
+            self._layers.record(step)
+        self._norms.clear()
+        self.steps += 1
+
+    def _record_initial_weights(self) -> None:
+        """Weights that the job made itself come first, so that a failure starts with them if they differ."""
+        if not is_seeded(self._model):
+            for weight, value in self._initial:
+                self._record(f"initial {weight.name} (no seed_weights)", weight.region, value)
+        self._initial = []
+
+    def _record(self, name: str, region: Region, value: Any) -> None:
+        region.record(self._rank, name, value, self.steps)
+
+    def _record_loss(self, loss: Any) -> None:
+        over: dict[str, Any] = {"mean_over": ("dp", "sharding")}
+        if self._engine is not None:
+            # One value for each micro-batch.
+            loss, over = np.mean(loss), static_taps.loss_reduction(self._engine)
+        elif isinstance(loss, paddle.Tensor):
+            loss, over = (whole_value(loss), {}) if loss.is_dist() else (loss, over)
+            loss = loss.reshape([]) if loss.size == 1 else loss
+        self._rank.record("loss", loss, step=self.steps, **over)
+
+    def _value(self, weight: Weight) -> Any:
+        if self._engine is None:
+            return local(weight.parameter)
+        return paddle.Tensor(paddle.static.global_scope().find_var(weight.parameter.name).get_tensor())
+
+    def _take_norm(self, norm: Any) -> None:
+        self._norms.append(whole_value(norm).clone())
+
+    def _take_gradient(self, parameter_name: str, gradient: Any, region: Region | slice | None) -> Any:
+        """Keep a local gradient, and return the one to apply in its place, or None to apply it."""
+        self._record_initial_weights()
+        weight = self._weights.get(parameter_name)
+        if weight is None:
+            raise HarnessError(
+                f"the optimiser updates {parameter_name}, which is no parameter of the watched model; "
+                "watch the layer that holds all the weights, and turn off tensor fusion"
+            )
+        if weight.name in self._gradients:
+            raise HarnessError(
+                f"{weight.name} was updated twice; call the recorder's step() after each update"
+            )
+        region = weight.region.run(region) if isinstance(region, slice) else region or weight.region
+        if list(gradient.shape) != region.local_shape:
+            raise HarnessError(
+                f"the optimiser updates a flat shard of {weight.name}, which the recorder cannot place; "
+                "use sharding stage 1 or 2, or record it yourself with index= and flat="
+            )
+        self._gradients[weight.name] = (region, gradient.clone())
+        followed = shared_gradient(self._rank, weight.name, self.steps, region.shape)
+        if followed is None:
+            return None
+        return paddle.to_tensor(np.array(region.of(followed), order="C")).astype(gradient.dtype)
+
+
+def _copies(weights: Iterable[Weight]) -> list[tuple[Weight, Any]]:
+    return [(w, local(w.parameter).detach().clone()) for w in weights if w.parameter._is_initialized()]
+
+
+def _refuse_dropout() -> None:
+    @around(paddle._C_ops, "dropout")
+    def dropout(original: Any, x: Any, seed: Any, rate: Any, is_test: bool, *rest: Any) -> Any:
+        if not is_test and not (isinstance(rate, int | float) and rate == 0):
+            raise HarnessError(
+                f"dropout is live (p={rate}), and no two layouts draw the same masks; "
+                "set the model's dropout to 0"
+            )
+        return original(x, seed, rate, is_test, *rest)

@@ -1,0 +1,83 @@
+"""Taps in a compiled PIR program: the gradient that each update op applies, and the norm before clipping."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from harness.paddle.compiled import programs
+from harness.paddle.model.naming import parameter_names, unwrapped
+from harness.paddle.model.partitioning import Weight, mesh_region, place_weights
+from harness.paddle.recorder.eager_taps import GradientTap, NormTap
+
+
+def install(engine: Any, take_gradient: GradientTap, take_norm: NormTap) -> Counter[str]:
+    """Add the taps to the training programs, and count the collectives in them."""
+    collectives: Counter[str] = Counter()
+    for program in programs.final_programs(engine, "train"):
+        with paddle.static.program_guard(program):
+            for op in programs.operations(program.global_block()):
+                if op.has_attr("ring_id"):
+                    collectives[programs.op_name(op)] += 1
+                elif op.name().startswith("pd_op.") and op.get_input_names()[:1] == ["param"]:
+                    _tap_update(op, take_gradient)
+                elif _is_clipping_norm(op):
+                    observe(op.result(0), take_norm)
+    return collectives
+
+
+def compiled_weights(engine: Any, model: Any) -> list[Weight]:
+    """The weights that this rank holds in the compiled program. Virtual stages move layers between ranks."""
+    placed = {weight.name: weight for weight in place_weights(model)}
+    weights = []
+    for name, parameter in parameter_names(unwrapped(model)).items():
+        mesh, _ = engine.program_helper._all_params_dist_attr.get(parameter.name, (None, None))
+        if mesh is None or not parameter.is_dist():
+            weights += [placed[name]] if name in placed else []
+        elif paddle.distributed.get_rank() in mesh.process_ids:
+            weights.append(Weight(name, parameter, mesh_region(parameter, mesh)))
+    return weights
+
+
+def observe(value: Any, look: Callable[[Any], None]) -> None:
+    """Show a value's tensor to a function each time that the program computes it."""
+
+    def run(tensor: Any) -> Any:
+        look(tensor)
+        return tensor.clone()
+
+    paddle.pir.set_insertion_point_after(value.get_defining_op())
+    programs.keep(programs.python_op(run, value, value))
+
+
+def loss_reduction(engine: Any) -> dict[str, Any]:
+    """How the ranks' fetched losses make up the whole, as keywords for `Rank.record`."""
+    loss = engine._pir_dist_main_progs["train"].get_output_value_by_name(engine._loss_names[0])
+    attribute = loss.dist_attr()
+    over: dict[str, Any] = {"sum_over": (), "mean_over": ()}
+    for axis, reduction in attribute.partial_status.items():
+        tensor_parallel = attribute.process_mesh.dim_names[axis] in ("mp", "tp")
+        keyword = "mean_over" if reduction == core.ReduceType.kRedAvg else "sum_over"
+        over[keyword] += ("tp",) if tensor_parallel else ("dp", "sharding")
+    return over
+
+
+def _tap_update(op: Any, take_gradient: GradientTap) -> None:
+    def run(name: str, gradient: Any) -> Any:
+        followed = take_gradient(name, gradient, None)
+        return gradient.clone() if followed is None else followed
+
+    operand = op.operand(op.get_input_names().index("grad"))
+    paddle.pir.set_insertion_point(op)
+    tap = functools.partial(run, op.operand_source(0).name)
+    operand.set_source(programs.python_op(tap, operand.source(), operand.source()))
+
+
+def _is_clipping_norm(op: Any) -> bool:
+    if programs.op_name(op) != "sqrt" or not op.has_attr("op_role"):
+        return False
+    users = {programs.op_name(user) for user in op.result(0).all_used_ops()}
+    return op.op_role == int(core.op_proto_and_checker_maker.OpRole.Optimize) and "maximum" in users

@@ -1,0 +1,1 @@
+"""Setting a rank up for Paddle: its variables, its imports and its patches."""

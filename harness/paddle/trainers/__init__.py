@@ -1,0 +1,1 @@
+"""Running and recording Trainers, and the scripts that use them."""

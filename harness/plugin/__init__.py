@@ -1,0 +1,1 @@
+"""The pytest plugin: options, fixtures, outcomes and the end of a session."""

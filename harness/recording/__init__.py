@@ -1,0 +1,1 @@
+"""The parts of seeding, recording and proving a layout that need no framework."""

@@ -1,1 +1,0 @@
-"""What stands behind the pytest plugin: settings, the run's folder, the fixtures and the outcomes."""

@@ -1,0 +1,1 @@
+"""Writing and reading traces, and putting the ranks' pieces together."""

@@ -1,0 +1,114 @@
+"""A rank's arrays as one safetensors file, written as they come and read a part at a time.
+
+The safetensors library does neither: it saves a dict that is all in memory, and has no bfloat16 for NumPy.
+"""
+
+import json
+import math
+import tempfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import stored
+
+Array = NDArray[Any]
+Precision = Literal["float64", "float32", "float16", "bfloat16"]
+Storage = Literal[
+    Precision, "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"
+]  # fmt: skip
+
+_MAPPED_FROM = 1 << 17
+_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Blob:
+    """An entry of the safetensors header."""
+
+    key: str
+    #: From the end of the header.
+    offset: int
+    dtype: Storage
+    shape: tuple[int, ...]
+
+    @property
+    def disk_dtype(self) -> np.dtype[Any]:
+        """NumPy has no bfloat16, so its bits are read as uint16."""
+        return np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype).newbyteorder("<")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size * self.disk_dtype.itemsize
+
+
+class Spool:
+    """Buffers the values in a temporary file, because the header precedes them and is known last."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._header: dict[str, Any] = {}
+        self._values = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
+
+    def append(self, key: str, array: Array, storage: Storage) -> Blob:
+        while key in self._header:
+            key += f"#{len(self._header)}"
+        blob = Blob(key, self._values.tell(), storage, array.shape)
+        self._values.write(np.asarray(array, blob.disk_dtype, order="C").reshape(-1).view(np.uint8).data)
+        code = storage.replace("float", "f").replace("uint", "u").replace("int", "i").upper()
+        span = (blob.offset, self._values.tell())
+        self._header[key] = {"dtype": code, "shape": array.shape, "data_offsets": span}
+        return blob
+
+    def save(self) -> tuple[int, int]:
+        """Write the file, and return its size and its CRC-32."""
+        header = json.dumps(self._header, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        block, crc = len(header).to_bytes(8, "little") + header, 0
+        self._values.seek(0)
+        with stored.replacing(self._path) as draft, draft.open("wb") as file:
+            while block:
+                file.write(block)
+                block, crc = self._values.read(_BLOCK), zlib.crc32(block, crc)
+            return file.tell(), crc
+
+    def close(self) -> None:
+        self._values.close()
+
+
+def values_start(file: IO[bytes]) -> int:
+    return 8 + int.from_bytes(file.read(8), "little")
+
+
+def load(path: Path, blob: Blob) -> Array:
+    """A stored array. A large one is mapped, so only the pages read count, and only while it lives."""
+    with path.open("rb", buffering=0) as file:
+        start = values_start(file) + blob.offset
+        if blob.size >= _MAPPED_FROM:
+            return np.asarray(np.memmap(file, blob.disk_dtype, "r", start, blob.shape))
+        file.seek(start)
+        return np.frombuffer(file.read(blob.end - blob.offset), blob.disk_dtype).reshape(blob.shape)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def join_rows(parts: Sequence[Array]) -> Array:
+    """The parts' rows, one under another; or their values in one row, if their rows differ in length."""
+    if len({part.shape[1:] for part in parts}) > 1 or not parts[0].ndim:
+        return np.concatenate([part.ravel() for part in parts])
+    return np.concatenate(parts)
