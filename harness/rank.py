@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from harness import changes
 from harness.errors import HarnessError
 from harness.layout import GRID, Device, Layout
 from harness.trace.arrays import load
@@ -146,4 +147,6 @@ def recording(
     with temporary as place, closing(TraceWriter(folder, index)) as writer:
         rank = Rank(index, layout, device, seed, probe or Probe(), writer, Path(place))
         yield rank
+        if noted := changes.take():
+            rank.declare("changes", noted)
         writer.finish(layout, rank.coordinates, device=device, seed=seed, run=run)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,11 @@ from harness.errors import HarnessError
 from harness.paddle.model.naming import unwrapped
 from harness.paddle.model.partitioning import Weight, local, place_weights, whole_value
 from harness.paddle.model.topology import locate
-from harness.paddle.model.weights import is_seeded
 from harness.paddle.recorder import eager_taps, static_taps
+from harness.paddle.recorder.dropout import refuse_dropout
 from harness.paddle.recorder.layer_taps import LayerTaps
 from harness.paddle.recorder.observer import LayoutObserver
+from harness.paddle.recorder.start import StartingWeights
 from harness.patching import PatchError, around
 from harness.rank import Rank
 from harness.recording.regions import Region
@@ -57,9 +57,9 @@ class Recorder:
         self._model = unwrapped(model)
         self._layers = LayerTaps(rank, self._model) if rank.probe.layers else None
         self._observer = LayoutObserver(rank, self._model)
-        self._initial = [] if is_seeded(model) else _copies(self._weights.values())
+        self._start = StartingWeights(rank, model)
         rank.declare("layer_probes", True)
-        _refuse_dropout()
+        refuse_dropout()
         self._clips = any(map(eager_taps.clips_by_global_norm, optimizers))
         eager_taps.install(optimizers, self._take_gradient, self._take_norm)
 
@@ -108,7 +108,7 @@ class Recorder:
             raise PatchError(
                 "the square root in the gradient clip", "was never called, so grad_norm is unknown"
             )
-        self._record_initial_weights()
+        self._start.record(self.steps)
         trainable = [weight for weight in self._weights.values() if not weight.parameter.stop_gradient]
         if step == 0:
             updated = sum(math.prod(gradient.shape) for _, gradient in self._gradients.values())
@@ -131,13 +131,6 @@ class Recorder:
             self._layers.record(step)
         self._norms.clear()
         self.steps += 1
-
-    def _record_initial_weights(self) -> None:
-        """Weights that the job made itself come first, so that a failure starts with them if they differ."""
-        if not is_seeded(self._model):
-            for weight, value in self._initial:
-                self._record(f"initial {weight.name} (no seed_weights)", weight.region, value)
-        self._initial = []
 
     def _record(self, name: str, region: Region, value: Any) -> None:
         region.record(self._rank, name, value, self.steps)
@@ -162,7 +155,7 @@ class Recorder:
 
     def _take_gradient(self, parameter_name: str, gradient: Any, region: Region | slice | None) -> Any:
         """Keep a local gradient, and return the one to apply in its place, or None to apply it."""
-        self._record_initial_weights()
+        self._start.record(self.steps)
         weight = self._weights.get(parameter_name)
         if weight is None:
             raise HarnessError(
@@ -184,18 +177,3 @@ class Recorder:
         if followed is None:
             return None
         return paddle.to_tensor(np.array(region.of(followed), order="C")).astype(gradient.dtype)
-
-
-def _copies(weights: Iterable[Weight]) -> list[tuple[Weight, Any]]:
-    return [(w, local(w.parameter).detach().clone()) for w in weights if w.parameter._is_initialized()]
-
-
-def _refuse_dropout() -> None:
-    @around(paddle._C_ops, "dropout")
-    def dropout(original: Any, x: Any, seed: Any, rate: Any, is_test: bool, *rest: Any) -> Any:
-        if not is_test and not (isinstance(rate, int | float) and rate == 0):
-            raise HarnessError(
-                f"dropout is live (p={rate}), and no two layouts draw the same masks; "
-                "set the model's dropout to 0"
-            )
-        return original(x, seed, rate, is_test, *rest)
