@@ -34,13 +34,23 @@ def dtype_name(array: Array) -> str:
 
 
 def fold(parts: Sequence[Array], op: str) -> Array:
-    """Reduce in rank order, so that every rank and every run gets the same bits."""
-    if parts[0].dtype == np.uint16:
-        wide = fold([(part.astype(np.uint32) << np.uint32(16)).view(np.float32) for part in parts], op)
-        bits = wide.view(np.uint32).astype(np.int64)
-        return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)  # Half to even.
-    total = functools.reduce(_FOLDS[op], parts)
-    return np.asarray(total / len(parts) if op == "avg" else total, parts[0].dtype)
+    """Reduce in rank order and in the parts' own dtype, so every rank and every run gets the same bits."""
+    # An overflow is a result like any other: a loss scaler looks for it.
+    with np.errstate(over="ignore", invalid="ignore"):
+        total = functools.reduce(functools.partial(_rounded, _FOLDS[op]), parts)
+        return _rounded(np.divide, total, len(parts)) if op == "avg" else np.asarray(total)
+
+
+def _rounded(operation: np.ufunc, left: Array, right: Array | int) -> Array:
+    if left.dtype != np.uint16:
+        return np.asarray(operation(left, right), left.dtype)
+    wide = operation(_from_bfloat16(left), right if isinstance(right, int) else _from_bfloat16(right))
+    bits = np.asarray(wide, np.float32).view(np.uint32).astype(np.int64)
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)  # Half to even.
+
+
+def _from_bfloat16(bits: Array) -> Array:
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from paddle.base import core
 from harness.collectives import world
 from harness.errors import HarnessError
 from harness.paddle.cpu import auto_parallel, device_checks, kernels
+from harness.paddle.cpu.half import first_use
 from harness.paddle.cpu.process_group import ProcessGroup
 from harness.paddle.environment import endpoints
 from harness.patching import around, replace
@@ -32,6 +33,7 @@ def install() -> None:
     kernels.install()
     auto_parallel.install()
     device_checks.install()
+    first_use.install()
 
     # DataParallel's reducer is C++ and takes no Python group, so it alone gets one of gloo's.
     @around(core, "EagerReducer")

@@ -1,0 +1,137 @@
+"""Eager ops on 16-bit tensors.
+
+`install` wraps every op and operator until the process ends. Inputs are autocast, widened to float32 for the
+CPU's kernel, and the results rounded, as inside a GPU's kernel. Autograd records the casts, so each op's
+gradients are rounded once too.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from harness.errors import HarnessError
+from harness.paddle.cpu.half import autocast, kinds, updates
+from harness.paddle.cpu.half.tensors import (
+    HALF,
+    cast_all,
+    float_tensors,
+    leaves,
+    mapped,
+    named_dtype,
+    store,
+)
+from harness.paddle.cpu.process_group import Tensor
+from harness.patching import around, replace
+
+Op = Callable[..., Any]
+
+
+def install() -> None:
+    ops = {name: op for name, op in vars(paddle._C_ops).items() if callable(op)}
+    for name in ops:
+        around(paddle._C_ops, name)(functools.partial(_run, name))
+    _rebind({id(old): getattr(paddle._C_ops, name) for name, op in ops.items() for old in _unwrapping(op)})
+    for word, name in kinds.OPERATORS.items():
+        for method in {f"__{word}__", f"__r{word}__"} & set(dir(paddle.Tensor)):
+            around(paddle.Tensor, method)(functools.partial(_run_operator, name))
+    around(paddle.Tensor, "_getitem_dygraph")(_index)
+    around(paddle._legacy_C_ops, "check_finite_and_unscale")(updates.unscale)
+
+
+def _unwrapping(op: Op) -> list[Op]:
+    return [op, *_unwrapping(op.__wrapped__)] if hasattr(op, "__wrapped__") else [op]
+
+
+def _rebind(wrapped: dict[int, Op]) -> None:
+    """Modules that imported an op by name still hold Paddle's own."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith(("paddle.base.libpaddle", "paddle._pir_ops", "harness.")):
+            continue
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if id(value) in wrapped:
+                replace(module, name, wrapped[id(value)])
+
+
+def _run_operator(name: str, op: Op, tensor: Tensor, other: Any) -> Any:
+    listed = kinds.WITH_A_NUMBER.get(name, name) if isinstance(other, int | float) else name
+    return _run(listed, op, tensor, other)
+
+
+def _index(op: Op, tensor: Tensor, index: Any) -> Tensor:
+    """Slices give a view. Anything else gathers."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if tensor.dtype not in HALF or all(map(_is_basic, parts)):
+        return op(tensor, index)
+    return cast_all(op(cast_all(tensor, paddle.float32), index), tensor.dtype)
+
+
+def _is_basic(part: Any) -> bool:
+    return not isinstance(part, list | tuple | range) and not getattr(part, "ndim", 0)
+
+
+def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
+    # A program is built in 16 bits, as for a GPU. Its casts are added when it is finished.
+    if not paddle.in_dynamic_mode():
+        return op(*arguments, **keywords)
+    kernel, in_place, out = name.rstrip("_"), name.endswith("_"), keywords.get("out")
+    if out is not None and kernel not in kinds.AS_THEY_ARE and _has_half(out):
+        store(_run(name, op, *arguments, **(keywords | {"out": None})), out)
+        return out
+    if autocast.is_on() and not in_place and name != "cast":
+        arguments, keywords = autocast.cast_inputs(name, arguments, keywords)
+    with autocast.suspended():
+        if kernel in kinds.AS_THEY_ARE or not _has_half((arguments, keywords)):
+            return op(*arguments, **keywords)
+        if updates.is_update(name):
+            return updates.update(name, op, arguments)
+        return _in_place(op, arguments, keywords) if in_place else _rounded(name, op, arguments, keywords)
+
+
+def _has_half(given: Any) -> bool:
+    return any(
+        (leaf.dtype if isinstance(leaf, paddle.Tensor) else named_dtype(leaf)) in HALF
+        for leaf in leaves(given)
+    )
+
+
+def _in_place(op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    wide = cast_all(arguments, paddle.float32)
+    results = op(*wide, **cast_all(keywords, paddle.float32))
+    originals = {id(copy): given for copy, given in zip(leaves(wide), leaves(arguments), strict=True)}
+
+    def stored(result: Any) -> Any:
+        if (target := originals.get(id(result), result)) is not result:
+            store(result, target)
+        return target
+
+    return mapped(results, stored)
+
+
+def _rounded(name: str, op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    dtype = _result_dtype(name, (arguments, keywords))
+    given = mapped((arguments, keywords), lambda leaf: paddle.float32 if named_dtype(leaf) in HALF else leaf)
+    arguments, keywords = cast_all(given, paddle.float32)
+    results = op(*arguments, **keywords)
+    if name in kinds.WITH_STATISTICS and isinstance(results, list | tuple):
+        return type(results)([cast_all(results[0], dtype), *results[1:]])
+    return cast_all(results, dtype)
+
+
+def _result_dtype(name: str, given: Any) -> Any:
+    for asked in map(named_dtype, leaves(given)):
+        if asked in (*HALF, core.DataType.FLOAT32):
+            return asked
+    tensors = float_tensors(given)
+    if name in kinds.WITH_STATISTICS or name in kinds.LIKE_THE_FIRST:
+        return tensors[0].dtype
+    if name in kinds.OF_ONE_DTYPE and len(dtypes := {str(tensor.dtype) for tensor in tensors}) > 1:
+        raise HarnessError(
+            f"{name} got {' and '.join(sorted(dtypes))}, which a GPU refuses; cast one, or use auto_cast"
+        )
+    # Paddle's type promotion lets a tensor with dimensions decide over one without.
+    deciding = {tensor.dtype for tensor in tensors if tensor.ndim} or {tensor.dtype for tensor in tensors}
+    return deciding.pop() if len(deciding) == 1 else paddle.float32

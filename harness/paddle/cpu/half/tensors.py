@@ -1,0 +1,74 @@
+"""Finding and casting the tensors and dtypes among an op's arguments."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from harness.paddle.cpu.process_group import Tensor, memory
+
+HALF = (paddle.bfloat16, paddle.float16)
+#: The dtypes between which autocast moves a tensor.
+FLOATS = (*HALF, paddle.float32)
+
+_NAMED = {"bfloat16": paddle.bfloat16, "float16": paddle.float16, "float32": paddle.float32}
+_NAMED |= {"uint16": paddle.bfloat16}  # Paddle's name for it where NumPy has none.
+
+#: Paddle's own op. Autograd records it, so a gradient is rounded where its value was.
+cast = paddle._C_ops.cast
+
+
+def named_dtype(argument: Any) -> Any:
+    """The dtype that an argument names, in any of Paddle's spellings, or None."""
+    if isinstance(argument, str):
+        return _NAMED.get(argument)
+    if isinstance(argument, core.VarDesc.VarType):
+        return paddle.pir.core.vartype_to_datatype.get(argument)
+    return argument if isinstance(argument, core.DataType) else None
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def float_tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, paddle.Tensor) and leaf.dtype in FLOATS]
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: mapped(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [mapped(item, change) for item in value]
+        same = all(new is old for new, old in zip(items, value, strict=True))
+        return value if same else type(value)(items)
+    return change(value)
+
+
+def cast_all(value: Any, dtype: Any) -> Any:
+    """`value`, with each of its float32 and 16-bit tensors in `dtype`."""
+
+    def convert(leaf: Any) -> Any:
+        differs = isinstance(leaf, paddle.Tensor) and leaf.dtype in FLOATS and leaf.dtype != dtype
+        return cast(leaf, dtype) if differs and _holds_values(leaf) else leaf
+
+    return mapped(value, convert)
+
+
+def store(value: Tensor, target: Tensor) -> None:
+    """Round a result into a tensor's own memory, which its views and any fused buffer share."""
+    rounded = cast(value, target.dtype)
+    if paddle.is_grad_enabled() and not rounded.stop_gradient:
+        paddle._C_ops.assign_out_(rounded, target)
+    elif target._is_initialized():
+        memory(target)[...] = memory(rounded)
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    # An op's optional results are left unset. A tensor on another mesh still has a dtype to change.
+    return bool(tensor._is_initialized() or tensor.is_dist() or 0 in tensor.shape)
