@@ -20,6 +20,9 @@ class Noise:
     error: float
     #: Set when a nudged run could not be compared at all.
     problem: str | None = None
+    #: The most elements of a gradient that are 0 in the baseline and not in a nudged run: those cancel by
+    #: chance. None in a calibration from release 0.1.0.
+    strays: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,8 @@ def calibrate(baseline: Trace, nudged: Sequence[Trace]) -> Calibration:
     for trace in nudged:
         for found in measure_all(baseline, trace):
             known = worst.get(found.key, Noise(*found.key, 0.0))
-            worst[found.key] = Noise(
-                *found.key, max(known.error, found.error), known.problem or found.problem
-            )
+            error, strays = max(known.error, found.error), max(known.strays or 0, found.strays)
+            worst[found.key] = Noise(*found.key, error, known.problem or found.problem, strays)
     followed = any(trace.followed for trace in nudged)
     return Calibration(baseline.checksums, followed, len(nudged), tuple(worst.values()))
 

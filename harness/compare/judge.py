@@ -8,7 +8,15 @@ from harness.compare.clipping import find_clipping
 from harness.compare.diagnosis import diagnose, wrong_ranks
 from harness.compare.measure import Measurement, measure_all
 from harness.compare.mismatch import Mismatch
-from harness.compare.tolerances import Allowance, Tolerance, allowances, as_tolerances, matches
+from harness.compare.tolerances import (
+    IN_ZEROS,
+    VISIBLE_UPDATE,
+    Allowance,
+    Tolerance,
+    allowances,
+    as_tolerances,
+    matches,
+)
 from harness.compare.verdict import TOO_NOISY, Check, Verdict
 from harness.trace.names import kind_of
 from harness.trace.reader import Trace
@@ -32,23 +40,30 @@ def judge(
         silent = verdict.layout if baseline.pieces else silent
         return replace(verdict, problem=f"nothing was recorded by {silent}: call rank.record in the job")
     measurements = measure_all(baseline, other)
-    checks = list(map(_check, measurements, allowances(measurements, calibration, overrides)))
+    shares_gradients = other.followed or bool(other.facts.get("stock_gradients"))
+    limits = zip(measurements, allowances(measurements, calibration, overrides), strict=True)
+    checks = [_check(found, allowance, shares_gradients) for found, allowance in limits]
     clipping = find_clipping(baseline, other, checks)
     checks = clipping.in_order(checks)
     for at in [at for at, check in enumerate(checks) if check.differs][:_ATTRIBUTED]:
         mismatch = Mismatch.read(baseline, other, checks[at])
         ranks = wrong_ranks(mismatch if checks[at] in clipping.spread else clipping.undone(mismatch))
         checks[at] = replace(checks[at], ranks=ranks)
-    problem = _unused(overrides, measurements) or _empty(measurements)
+    problem = _unused(overrides, measurements) or _empty(measurements) or _unseen_updates(baseline, checks)
     return replace(
         verdict, checks=tuple(checks), problem=problem, diagnosis=diagnose(baseline, other, checks, clipping)
     )
 
 
-def _check(found: Measurement, allowance: Allowance) -> Check:
+def _check(found: Measurement, allowance: Allowance, shares_gradients: bool) -> Check:
     problem = f"{TOO_NOISY}: {allowance.too_noisy}" if allowance.too_noisy else found.problem
-    if not problem and found.error <= allowance.allowed and found.stray > allowance.in_zero_rows:
-        problem = f"has values up to {found.stray:.1e} in rows that get no gradient in the baseline"
+    # Half precision flushes small gradients to 0, so its zeros say nothing.
+    guarded = shares_gradients and found.precision in ("float32", "float64")
+    leaks = found.strays > allowance.strays and found.largest_stray > IN_ZEROS * allowance.allowed
+    if not problem and found.error <= allowance.allowed and guarded and leaks:
+        problem = (
+            f"has values up to {found.largest_stray:.1e} in elements that get no gradient in the baseline"
+        )
     numbers = (found.error, allowance.allowed, found.scale)
     return Check(*found.key, *numbers, problem, value=found.value, baseline_value=found.baseline_value)
 
@@ -71,3 +86,23 @@ def _empty(measurements: Sequence[Measurement]) -> str | None:
     if gradients and not any(gradients):
         return "the case checks nothing: every gradient is zero, so use weights and data that move the loss"
     return None
+
+
+def _unseen_updates(baseline: Trace, checks: Sequence[Check]) -> str | None:
+    """Most of the weights that get a gradient must move by more than they may differ, in some step."""
+    sizes = baseline.facts.get("update_sizes", {})
+    moved = {
+        check.name.removeprefix("grad ") for check in checks if kind_of(check.name) == "grad" and check.scale
+    }
+    allowed: dict[str, float] = {}
+    for check in checks:
+        if kind_of(check.name) == "weight" and (name := check.name.removeprefix("weight ")) in moved:
+            allowed[name] = min(allowed.get(name, check.allowed), check.allowed)
+    unseen = [name for name in allowed if name in sizes and sizes[name] <= VISIBLE_UPDATE * allowed[name]]
+    if not unseen or 2 * len(unseen) < len(allowed.keys() & sizes.keys()):
+        return None
+    return (
+        f"the case does not check the optimiser: {len(unseen)} of {len(allowed)} weights move too little to "
+        f"judge ({unseen[0]} by {sizes[unseen[0]]:.1e}, and it may differ by {allowed[unseen[0]]:.1e}), "
+        "so raise the learning rate or leave out the warm-up"
+    )

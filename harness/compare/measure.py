@@ -14,8 +14,6 @@ from harness.trace.reader import Array, Trace
 
 #: Finest first.
 PRECISIONS = ("float64", "float32", "float16", "bfloat16")
-#: A row of this many elements does not cancel to exactly 0 by chance.
-_LONG_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,9 @@ class Measurement:
     problem: str | None = None
     value: float | None = None
     baseline_value: float | None = None
-    #: The error in those rows of a gradient that are exactly 0 in the baseline, as an unused token's is.
-    stray: float = 0.0
+    #: How many elements of a gradient are exactly 0 in the baseline and not here, and the largest of them.
+    strays: int = 0
+    largest_stray: float = 0.0
 
 
 def measure_all(baseline: Trace, other: Trace) -> list[Measurement]:
@@ -128,6 +127,7 @@ def _measure(baseline: Trace, other: Trace, key: Key) -> Measurement:
     try:
         expected, found = pair(baseline, other, key)
         scale = error = stray = 0.0
+        strays = 0
         for run, values, difference in distances(expected, found):
             worst = float(difference.max())
             if difference.min() < 0:
@@ -138,20 +138,15 @@ def _measure(baseline: Trace, other: Trace, key: Key) -> Measurement:
             if not math.isfinite(worst):
                 raise AssemblyError(_not_finite(expected, found))
             scale, error = max(scale, float(values.max()), -float(values.min())), max(error, worst)
-            if kind_of(key[0]) == "grad" and len(expected.shape) == 2:
-                stray = max(stray, _in_zero_rows(values, difference, expected.shape[1]))
+            if kind_of(key[0]) == "grad":
+                in_zeros = difference[values == 0]
+                strays, stray = strays + int(np.count_nonzero(in_zeros)), max(stray, in_zeros.max(initial=0))
     except AssemblyError as problem:
         return Measurement(key, problem=str(problem))
     size = math.prod(expected.shape)
     value, wanted = (number(found), number(expected)) if size == 1 else (None, None)
     precision = _precision(expected, found, baseline)
-    return Measurement(key, size, precision, scale, error, None, value, wanted, stray)
-
-
-def _in_zero_rows(values: Array, difference: Array, width: int) -> float:
-    if width < _LONG_ROW or values.size % width:
-        return 0.0
-    return float(difference.reshape(-1, width)[~values.reshape(-1, width).any(1)].max(initial=0))
+    return Measurement(key, size, precision, scale, error, None, value, wanted, strays, stray)
 
 
 def number(whole: FullTensor) -> float:

@@ -50,16 +50,21 @@ HEADROOM = 2.5
 #: A logged number, such as a KL term, is often the difference of far larger ones, and has their noise.
 METRIC_CEILING = 20
 #: Adam makes a full step of a tiny gradient, and following the baseline would hide that step.
-#: So a row that should get no gradient has only this share of its tensor's allowance.
-ZERO_ROWS = 1e-6
+#: So an element that should get no gradient has only this share of its tensor's allowance...
+IN_ZEROS = 1e-6
+#: ...unless it may have cancelled to 0 by chance. That excuses this many times as many elements as a
+#: calibration run moves off 0, or without a calibration, this share of the tensor.
+CHANCE_MULTIPLE, CHANCE_SHARE = 4, 1e-5
+#: An update can be judged if it is this many times its weight's allowance.
+VISIBLE_UPDATE = 3
 
 
 @dataclass(frozen=True)
 class Allowance:
     allowed: float
     too_noisy: str | None = None
-    #: For the rows of a gradient that are exactly 0 in the baseline.
-    in_zero_rows: float = math.inf
+    #: How many elements of a gradient may be exactly 0 in the baseline and not in the other run.
+    strays: float = math.inf
 
 
 def as_tolerances(overrides: Mapping[str, float | Tolerance] | None) -> dict[str, Tolerance]:
@@ -91,7 +96,9 @@ def allowances(
             return Allowance(float(override.atol + override.rtol * found.scale))
         if model:
             return model.allowance(found)
-        return Allowance(0.0 if found.precision == "exact" else LIMITS[found.precision].ceiling * found.scale)
+        if found.precision == "exact":
+            return Allowance(0.0)
+        return Allowance(LIMITS[found.precision].ceiling * found.scale, strays=CHANCE_SHARE * found.size)
 
     return [allowance(found) for found in measurements]
 
@@ -147,7 +154,4 @@ class _NoiseModel:
                 f"a rounding error in the weights moves it by {noise:.1e}, and {found.precision} values of "
                 f"its size ({found.scale:.1e}) may move by {ceiling / HEADROOM:.1e}",
             )
-        # Half precision flushes small gradients to 0, so its zeros say nothing.
-        if self.followed and found.precision in ("float32", "float64"):
-            return Allowance(allowed, in_zero_rows=ZERO_ROWS * allowed)
-        return Allowance(allowed)
+        return Allowance(allowed, strays=math.inf if seen.strays is None else CHANCE_MULTIPLE * seen.strays)

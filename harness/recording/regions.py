@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import pickle
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +56,11 @@ class Region:
     @property
     def local_shape(self) -> list[int]:
         return list(self.of(np.broadcast_to(False, self.shape)).shape)
+
+    @property
+    def digest(self) -> int:
+        """Equal on two ranks that hold the same part of a tensor."""
+        return zlib.crc32(pickle.dumps(self.index))
 
     def record(self, rank: Rank, name: str, value: object, step: int) -> None:
         shape = None if self.index is None else self.shape

@@ -128,11 +128,14 @@ def test_following_does_not_hide_a_tiny_gradient_in_a_row_that_should_have_none(
         rank.record("grad embedding", gradient)
 
     baseline, other = record(tmp_path / "single", job), record(tmp_path / "other", job, "dp2")
+    other = replace(other, ranks=tuple(replace(rank, followed=True) for rank in other.ranks))
     calibration = replace(calibrate(baseline, [baseline]), followed=True)
     verdict = judge(baseline, other, calibration=calibration)
     assert verdict.passed == passes
-    assert passes or "up to 1.0e-07 in rows that get no gradient in the baseline" in describe(verdict)
+    assert passes or "up to 1.0e-07 in elements that get no gradient in the baseline" in describe(verdict)
     assert judge(baseline, other, calibration=calibration, tolerances={"grad *": 1e-5}).passed
+    # Zeros that a calibration run does not keep had cancelled by chance.
+    assert judge(baseline, other, calibration=calibrate(baseline, [other])).passed
 
 
 def test_a_noisy_case_fails_as_such_though_both_runs_agree(measured):

@@ -34,7 +34,7 @@ class Scattered(nn.Layer):
         return sp.GatherOp.apply(self.down(self.up(sp.ScatterOp.apply(x)).tanh()))
 
 
-class FullTensor(nn.Layer):
+class Plain(nn.Layer):
     def __init__(self):
         super().__init__()
         self.up, self.down = nn.Linear(10, 24), nn.Linear(24, 7, bias_attr=False)
@@ -47,9 +47,9 @@ def _model(rank, features):
     if "fused" in features:
         return Mixer()
     if "plain layers" in features:
-        return FullTensor()
+        return Plain()
     if "sequence parallel" in features:
-        return Scattered() if rank.layout.sp else FullTensor()
+        return Scattered() if rank.layout.sp else Plain()
     layers = [
         mp.ColumnParallelLinear(10, 24, has_bias=True, gather_output=False),
         nn.Tanh(),
@@ -106,7 +106,7 @@ def train(rank, features):
 
 def train_on_a_whole_batch(rank):
     """Auto-parallel, with a loader that does not shard."""
-    mesh, model = init_mesh(rank), FullTensor()
+    mesh, model = init_mesh(rank), Plain()
     model.up.weight = paddle.distributed.shard_tensor(model.up.weight, mesh, [])
     optimizer = paddle.optimizer.SGD(0.1, model.parameters())
     recorder = watch(rank, model, optimizer)

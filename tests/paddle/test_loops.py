@@ -52,8 +52,8 @@ def test_a_fault_is_named_first(parity, features, layout, first):
     ("features", "layout", "cause"),
     [
         ("plain layers", "tp2", "no weight is split over tp"),
-        ("none", "tp2-sp", "no layer or weight is sequence-parallel"),
-        ("whole batch", "dp2", "every data-parallel rank gave the model the same batch"),
+        ("none", "tp2-sp", "no activation is split along the sequence"),
+        ("whole batch", "dp2", "data-parallel ranks gave the model the same batch"),
         ("plain layers, no wrappers", "pp2", "every stage holds the whole model"),
         ("no wrappers", "sharding2", "every rank updates every weight"),
         ("none", "sharding2-stage2", "sharding is not at stage 2"),

@@ -1,4 +1,4 @@
-"""FullTensor pytest runs: verdicts, the summary, markers and reports."""
+"""Whole pytest runs: verdicts, the summary, markers and reports."""
 
 import os
 import re

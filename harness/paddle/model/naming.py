@@ -46,6 +46,23 @@ def layer_names(model: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
+def buffer_names(model: Any, parameters: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    """The layer and attribute of each buffer, by name. A job may assign a new tensor to the attribute."""
+    names = {id(buffer): name for name, buffer in model.named_buffers()}
+    if isinstance(model, PipelineLayer):
+        layers = layer_names(model, parameters).items()
+        names = {id(buffer): name for at, layer in layers for name, buffer in layer.named_buffers(at)}
+        plain = not hasattr(model, "get_sequential_name_prefixes")
+        saved = model.state_dict().items()
+        names |= {id(value): _sequential_name(model, name) if plain else name for name, value in saved}
+    return {
+        names[id(buffer)]: (layer, attribute)
+        for layer in model.sublayers(include_self=True)
+        for attribute, buffer in layer._buffers.items()
+        if id(buffer) in names
+    }
+
+
 def _sequential_name(model: Any, name: str) -> str:
     """The name that ``nn.Sequential`` of the same layers would give."""
     head, *rest = name.split(".")

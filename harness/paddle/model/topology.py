@@ -51,6 +51,16 @@ def hybrid_group() -> Any:
     return getattr(fleet.fleet, "_hcg", None)
 
 
+def gather_objects(own: Any) -> list[Any]:
+    """Every rank's value, by rank."""
+    if dist.get_world_size() == 1:
+        return [own]
+    gathered: list[Any] = []
+    with paddle.base.dygraph.guard():
+        dist.all_gather_object(gathered, own)
+    return gathered
+
+
 def mesh_position(mesh: Any) -> list[int]:
     return [int(at) for at in np.unravel_index(mesh.process_ids.index(dist.get_rank()), mesh.shape)]
 

@@ -6,7 +6,6 @@ hand over each gradient as it is applied, and `Recorder.step` writes them to the
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from typing import Any
 
@@ -23,13 +22,12 @@ from harness.paddle.recorder.dropout import refuse_dropout
 from harness.paddle.recorder.layer_taps import LayerTaps
 from harness.paddle.recorder.observer import LayoutObserver
 from harness.paddle.recorder.start import StartingWeights
+from harness.paddle.recorder.state import UntrainedState
+from harness.paddle.recorder.updates import UpdateSizes
 from harness.patching import PatchError, around
 from harness.rank import Rank
 from harness.recording.regions import Region
 from harness.recording.seeding import shared_gradient
-
-#: A batch norm keeps these as frozen weights, and changes them as it runs.
-_RUNNING_STATISTICS = ("_mean", "_variance")
 
 
 def watch(rank: Rank, model: Any, optimizer: Any, *more_optimizers: Any) -> Recorder:
@@ -57,6 +55,8 @@ class Recorder:
         self._model = unwrapped(model)
         self._layers = LayerTaps(rank, self._model) if rank.probe.layers else None
         self._observer = LayoutObserver(rank, self._model)
+        self._state = UntrainedState(rank, self._model)
+        self._updates = UpdateSizes(rank)
         self._start = StartingWeights(rank, model)
         rank.declare("layer_probes", True)
         refuse_dropout()
@@ -82,6 +82,7 @@ class Recorder:
         """End a step. `loss` is this rank's, or None on a pipeline stage that does not compute it."""
         if loss is not None:
             self._record_loss(loss)
+            self._observer.see_loss(loss)
         elif self._rank.layout.pp == 1:
             raise HarnessError(
                 "the recorder's step() got no loss, so none would be compared; "
@@ -110,13 +111,11 @@ class Recorder:
             )
         self._start.record(self.steps)
         trainable = [weight for weight in self._weights.values() if not weight.parameter.stop_gradient]
-        if step == 0:
-            updated = sum(math.prod(gradient.shape) for _, gradient in self._gradients.values())
-            self._observer.verify(
-                frozenset(weight.name for weight in self._weights.values()),
-                splits_weights=bool(self.split_weights),
-                updates_every_element=updated == sum(math.prod(w.region.local_shape) for w in trainable),
-            )
+        self._observer.verify(
+            {weight.name: weight.region for weight in self._weights.values()},
+            {name: region for name, (region, _) in self._gradients.items()},
+            self._engine,
+        )
         for weight in reversed(trainable):
             if weight.name in self._gradients:
                 self._record(f"grad {weight.name}", *self._gradients.pop(weight.name))
@@ -124,9 +123,9 @@ class Recorder:
             rank.record(f"grad_norm {number}" if number else "grad_norm", norm.reshape([]), step=step)
         for weight in trainable:
             self._record(f"weight {weight.name}", weight.region, self._value(weight))
-        for weight in self._weights.values():
-            if weight.name.rpartition(".")[2] in _RUNNING_STATISTICS:
-                self._record(f"running {weight.name}", weight.region, self._value(weight))
+            self._updates.after(weight.name, self._value(weight))
+        self._updates.declare()
+        self._state.record(self._weights.values(), self._value, step)
         if self._layers:
             self._layers.record(step)
         self._norms.clear()
@@ -173,6 +172,7 @@ class Recorder:
                 "use sharding stage 1 or 2, or record it yourself with index= and flat="
             )
         self._gradients[weight.name] = (region, gradient.clone())
+        self._updates.before(weight.name, self._value(weight))
         followed = shared_gradient(self._rank, weight.name, self.steps, region.shape)
         if followed is None:
             return None
