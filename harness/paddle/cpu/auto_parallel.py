@@ -68,7 +68,6 @@ def install() -> None:
         return reshard(tensor, attribute) if tensor._is_initialized() else tensor
 
     # Eager resharding is C++ on gloo, which has no reduce-scatter. Go from partial to split by way of whole.
-    @around(dist, "reshard")
     def reshard_in_two(reshard: Any, tensor: Tensor, mesh: Any, placements: Any) -> Tensor:
         if not paddle.in_dynamic_mode():
             return reshard(tensor, mesh, placements)
@@ -77,6 +76,9 @@ def install() -> None:
         if not out.stop_gradient:
             out.register_hook(whole)
         return out
+
+    for module in (dist, dist.auto_parallel.api):
+        around(module, "reshard")(reshard_in_two)
 
 
 def _moved(tensor: Tensor, attribute: Any) -> Tensor:
