@@ -18,7 +18,6 @@ def train(rank: Rank, recipe: Recipe) -> dict[str, Any]:
     options = TrainingArguments(**arguments(rank, recipe))
     config = model_config(LlamaConfig, rank, recipe)
     config.update({"tensor_model_parallel_size": rank.layout.tp, "max_sequence_length": recipe.length})
-    config.fuse_rms_norm = rank.device == "gpu"  # Paddle's CPU build has no kernel for it.
     model = LlamaForCausalLM(config)
     seed_weights(rank, model)
     tokens: set[int] = set()

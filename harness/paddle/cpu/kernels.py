@@ -8,6 +8,7 @@ import paddle.distributed as dist
 from paddle.autograd import PyLayer
 
 from harness.collectives import world
+from harness.paddle.cpu import fused
 from harness.paddle.cpu.process_group import MissingCollective, Tensor
 from harness.patching import around
 
@@ -15,6 +16,7 @@ _LACKING = ("global_scatter", "global_gather", "c_softmax_with_multi_label_cross
 
 
 def install() -> None:
+    fused.install()
     kernels: dict[str, Callable[..., Any]] = {
         "c_identity": lambda x, *_: x.clone(),
         "c_split": lambda x, rank, count, *_: paddle.split(x, count, -1)[rank].contiguous(),
