@@ -17,6 +17,7 @@ from harness.collectives import world
 from harness.collectives.operations import REDUCE_OPS, Array, Collectives, Sink
 from harness.collectives.transport import Task
 from harness.paddle.compiled import programs
+from harness.paddle.cpu.half import compiled, first_use
 from harness.paddle.cpu.process_group import MissingCollective, Tensor, memory
 from harness.patching import around, replace
 
@@ -54,6 +55,8 @@ def install() -> None:
     def init_comm(original: Any, self: Any) -> None:
         for mode in self._pir_dense_main_progs:
             for program in programs.final_programs(self, mode):
+                if first_use.is_on():
+                    compiled.lower(program)
                 lower(program)
 
     # The engine's barrier goes through a kernel that needs a C++ group.

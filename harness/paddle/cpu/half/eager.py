@@ -14,9 +14,10 @@ import paddle
 from paddle.base import core
 
 from harness.errors import HarnessError
-from harness.paddle.cpu.half import autocast, kinds, updates
+from harness.paddle.cpu.half import autocast, gradients, kinds, updates
 from harness.paddle.cpu.half.tensors import (
     HALF,
+    cast,
     cast_all,
     float_tensors,
     leaves,
@@ -39,6 +40,9 @@ def install() -> None:
         for method in {f"__{word}__", f"__r{word}__"} & set(dir(paddle.Tensor)):
             around(paddle.Tensor, method)(functools.partial(_run_operator, name))
     around(paddle.Tensor, "_getitem_dygraph")(_index)
+    around(core.eager, "set_master_grads")(gradients.set_master_grads)
+    around(paddle.nn.Layer, "_transform")(_convert_weight)
+    around(core, "reshard")(_reshard)
     around(paddle._legacy_C_ops, "check_finite_and_unscale")(updates.unscale)
 
 
@@ -64,13 +68,31 @@ def _run_operator(name: str, op: Op, tensor: Tensor, other: Any) -> Any:
 def _index(op: Op, tensor: Tensor, index: Any) -> Tensor:
     """Slices give a view. Anything else gathers."""
     parts = index if isinstance(index, tuple) else (index,)
-    if tensor.dtype not in HALF or all(map(_is_basic, parts)):
+    if tensor.dtype not in HALF or (all(map(_is_basic, parts)) and not tensor.is_dist()):
         return op(tensor, index)
     return cast_all(op(cast_all(tensor, paddle.float32), index), tensor.dtype)
 
 
 def _is_basic(part: Any) -> bool:
     return not isinstance(part, list | tuple | range) and not getattr(part, "ndim", 0)
+
+
+def _reshard(op: Op, tensor: Tensor, attribute: Any) -> Tensor:
+    """Eager resharding is C++ on gloo, which has no 16-bit kernels."""
+    if tensor.dtype not in HALF or not paddle.in_dynamic_mode():
+        return op(tensor, attribute)
+    with autocast.suspended():
+        return cast_all(op(cast_all(tensor, paddle.float32), attribute), tensor.dtype)
+
+
+def _convert_weight(convert: Op, layer: Any, weight: Tensor, device: Any, dtype: Any, *rest: Any) -> Tensor:
+    """Any op on a weight of another pipeline stage crashes Paddle's CPU build. Only its dtype must change."""
+    if not weight.is_dist() or paddle.distributed.get_rank() in weight.process_mesh.process_ids:
+        return convert(layer, weight, device, dtype, *rest)
+    whole = paddle.zeros(weight.shape, dtype or weight.dtype)
+    unset = paddle.distributed.shard_tensor(whole, weight.process_mesh, weight.placements)
+    weight.get_tensor()._share_data_nocheck_with(unset.get_tensor())
+    return weight
 
 
 def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
@@ -81,14 +103,27 @@ def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     if out is not None and kernel not in kinds.AS_THEY_ARE and _has_half(out):
         store(_run(name, op, *arguments, **(keywords | {"out": None})), out)
         return out
+    if name == "cast" and not keywords and arguments[0].is_dist():
+        return cast(*arguments)
     if autocast.is_on() and not in_place and name != "cast":
         arguments, keywords = autocast.cast_inputs(name, arguments, keywords)
     with autocast.suspended():
-        if kernel in kinds.AS_THEY_ARE or not _has_half((arguments, keywords)):
+        if not _has_half((arguments, keywords)) or _runs_as_it_is(name, arguments):
             return op(*arguments, **keywords)
         if updates.is_update(name):
             return updates.update(name, op, arguments)
-        return _in_place(op, arguments, keywords) if in_place else _rounded(name, op, arguments, keywords)
+        if not in_place:
+            return _rounded(name, op, arguments, keywords)
+        # The ops that change a list of tensors are the loss scaler's.
+        with paddle.set_grad_enabled(paddle.is_grad_enabled() and isinstance(arguments[0], paddle.Tensor)):
+            return _in_place(op, arguments, keywords)
+
+
+def _runs_as_it_is(name: str, arguments: tuple[Any, ...]) -> bool:
+    # On a mesh, even an op that only moves values may reshard them.
+    if name in kinds.MOVING and name != "cast":
+        return not any(tensor.is_dist() for tensor in float_tensors(arguments))
+    return name.rstrip("_") in kinds.AS_THEY_ARE
 
 
 def _has_half(given: Any) -> bool:

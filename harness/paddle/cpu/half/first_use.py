@@ -13,9 +13,9 @@ import wrapt
 from paddle.base.layer_helper_base import LayerHelperBase
 
 from harness import changes
-from harness.paddle.cpu.half import autocast, eager
+from harness.paddle.cpu.half import autocast, compiled, eager
 from harness.paddle.cpu.half.tensors import HALF, named_dtype
-from harness.patching import around
+from harness.patching import around, replace
 
 #: The ops that are given the dtype of their result.
 _MAKERS = """
@@ -25,11 +25,18 @@ _MAKERS = """
 
 
 def install() -> None:
-    for module in map(importlib.import_module, ("paddle.amp.auto_cast", "paddle.amp.grad_scaler")):
+    amp, scaler = map(importlib.import_module, ("paddle.amp.auto_cast", "paddle.amp.grad_scaler"))
+    for module in (amp, scaler):
         around(module, "_dygraph_tracer")(lambda tracer: _Tracer(found) if (found := tracer()) else None)
-    around(importlib.import_module("paddle.amp.auto_cast"), "_is_custom_device_bfloat16_supported")(
-        lambda _: True
-    )
+    replace(amp, "_is_custom_device_bfloat16_supported", lambda: True)
+
+    # While a program is built, autocast does not ask about the device.
+    @around(amp, "amp_guard")
+    def amp_guard(original: Any, enable: bool = True, *arguments: Any, **keywords: Any) -> Any:
+        if enable:
+            turn_on()
+        return original(enable, *arguments, **keywords)
+
     for name in _MAKERS.split():
         around(paddle._C_ops, name)(functools.partial(_make, name))
 
@@ -52,6 +59,7 @@ def turn_on() -> None:
     changes.note("stand-in", "16-bit kernels: each op computes in float32 and rounds its result")
     autocast.install()
     eager.install()
+    compiled.declare_kernels()
 
 
 def is_on() -> bool:

@@ -15,7 +15,8 @@ _COLLECTIVE = """
 """
 #: These choose their results' dtypes themselves.
 _SELF_TYPED = "fused_linear_param_grad_add run_program"
-AS_THEY_ARE = frozenset(f"{_MOVING} {_COLLECTIVE} {_SELF_TYPED}".split())
+MOVING = frozenset(_MOVING.split())
+AS_THEY_ARE = MOVING.union(_COLLECTIVE.split(), _SELF_TYPED.split())
 
 #: The first result has the first input's dtype, whatever the weights have. The rest are float32 statistics.
 WITH_STATISTICS = frozenset(
@@ -54,3 +55,6 @@ WITH_A_NUMBER = {
     "divide": "scale",
     "elementwise_pow": "pow",
 }
+
+#: Ops of a compiled program that only pass tensors on.
+STRUCTURAL = frozenset(("data", "feed", "fetch", "if", "nop", "pylayer", "shadow_feed", "share_var", "while"))

@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from harness.paddle.cpu.half import gradients
 from harness.paddle.cpu.process_group import Tensor, memory
 
 HALF = (paddle.bfloat16, paddle.float16)
@@ -15,8 +16,7 @@ FLOATS = (*HALF, paddle.float32)
 _NAMED = {"bfloat16": paddle.bfloat16, "float16": paddle.float16, "float32": paddle.float32}
 _NAMED |= {"uint16": paddle.bfloat16}  # Paddle's name for it where NumPy has none.
 
-#: Paddle's own op. Autograd records it, so a gradient is rounded where its value was.
-cast = paddle._C_ops.cast
+_cast = paddle._C_ops.cast
 
 
 def named_dtype(argument: Any) -> Any:
@@ -50,6 +50,13 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
+def cast(tensor: Tensor, dtype: Any) -> Tensor:
+    """Autograd records a cast, so a gradient is rounded where its value was."""
+    if tensor.is_dist() and tensor.dtype in HALF and paddle.is_grad_enabled() and not tensor.stop_gradient:
+        tensor = gradients.float32_copy(tensor)
+    return _cast(tensor, dtype)
+
+
 def cast_all(value: Any, dtype: Any) -> Any:
     """`value`, with each of its float32 and 16-bit tensors in `dtype`."""
 
@@ -63,8 +70,11 @@ def cast_all(value: Any, dtype: Any) -> Any:
 def store(value: Tensor, target: Tensor) -> None:
     """Round a result into a tensor's own memory, which its views and any fused buffer share."""
     rounded = cast(value, target.dtype)
+    gradients.forget_copy(target)
     if paddle.is_grad_enabled() and not rounded.stop_gradient:
         paddle._C_ops.assign_out_(rounded, target)
+    elif target.is_dist() and target.placements != rounded.placements:
+        target.get_tensor()._share_data_with(rounded.get_tensor())
     elif target._is_initialized():
         memory(target)[...] = memory(rounded)
 

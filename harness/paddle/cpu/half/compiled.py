@@ -1,0 +1,118 @@
+"""Compiled programs in 16 bits.
+
+Paddle builds, differentiates and partitions the very program that a GPU would get, with its own autocast.
+Just before the executor first sees the finished program, `lower` puts casts around each op that computes.
+"""
+
+import ctypes
+from typing import Any
+
+import paddle
+from paddle.base import core, libpaddle
+
+from harness.paddle.compiled import programs
+from harness.paddle.cpu.half import kinds
+from harness.paddle.cpu.half.tensors import HALF
+
+Value = Any
+
+#: ``PD_DataType`` in Paddle's C interface for kernel plug-ins.
+_DTYPE_CODES = {"float16": 10, "bfloat16": 13}
+_NO_ARGUMENTS = (ctypes.c_size_t(0), None) * 3
+_DEFINE_NOTHING = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda key, kernel: None)
+
+
+def declare_kernels() -> None:
+    """Paddle builds an op only if some device has a kernel for its dtype.
+
+    So declare the missing ones, without code, for a device that is never chosen.
+    """
+    register = ctypes.CDLL(libpaddle.__file__).PD_RegisterPhiKernel
+    for name, keys in core._get_registered_phi_kernels("all").items():
+        dtypes = {key.strip("()").rpartition(" ")[2] for key in keys}
+        for dtype in _DTYPE_CODES.keys() - dtypes if "float32" in dtypes else ():
+            register(
+                name.encode(), b"OneDNN", _DTYPE_CODES[dtype], 0, *_NO_ARGUMENTS, _DEFINE_NOTHING, None, None
+            )
+
+
+def lower(program: Any) -> None:
+    with paddle.static.program_guard(program):
+        for op in programs.operations(program.global_block()):
+            if _computes(op) and any(map(_is_half, [*op.operands_source(), *op.results()])):
+                _compute_in_float32(op)
+
+
+def _computes(op: Any) -> bool:
+    moves = programs.op_name(op).removesuffix("_grad") in kinds.AS_THEY_ARE | kinds.STRUCTURAL
+    return op.name().startswith("pd_op.") and not moves and not op.has_attr("ring_id")
+
+
+def _is_half(value: Value) -> bool:
+    if not value.initialized():
+        return False
+    if value.is_combine():
+        return any(map(_is_half, _items(value)))
+    return bool(value.is_dense_tensor_type() and value.dtype in HALF)
+
+
+def _items(vector: Value) -> list[Value]:
+    """The tensors that were packed into a list, or that are unpacked from one."""
+    if (source := vector.get_defining_op()).name() == "builtin.combine":
+        return list(source.operands_source())
+    return [
+        item for user in vector.all_used_ops() if user.name() == "builtin.split" for item in user.results()
+    ]
+
+
+def _compute_in_float32(op: Any) -> None:
+    inputs = dict(zip(op.get_input_names(), op.operands_source(), strict=False))
+    paddle.pir.set_insertion_point(op)
+    for operand in op.operands():
+        if _is_half(operand.source()):
+            operand.set_source(_widened(operand.source(), op))
+    if (
+        op.attrs().get("multi_precision")
+        and "master_param" in inputs
+        and inputs["master_param"].initialized()
+    ):
+        op.operand(0).set_source(inputs["master_param"])
+    for name, result in zip(op.get_output_names(), op.results(), strict=False):
+        # An in-place op's `out` is its `x`, and its `param_out` its `param`.
+        target = inputs.get("x" if name == "out" else name.removesuffix("_out"))
+        _round(op, result, target if op.name().endswith("_") else None)
+
+
+def _widened(value: Value, reader: Any) -> Value:
+    if value.is_combine():
+        return paddle._C_ops.builtin_combine([_widened(item, reader) for item in _items(value)])
+    if not _is_half(value):
+        return value
+    # A gradient op that reads only an input's shape is given a tensor whose memory has been freed.
+    if reader.is_no_need_buffer(value):
+        return paddle.empty(paddle.shape(value) if -1 in value.shape else value.shape, paddle.float32)
+    return paddle._C_ops.cast(value, paddle.float32)
+
+
+def _round(op: Any, result: Value, target: Value | None) -> None:
+    """Make a result float32, and give its readers the rounded value. `target` is overwritten with that."""
+    if not result.initialized():
+        return
+    if result.is_combine():
+        paddle.pir.set_insertion_point_after(op)
+        unpacked = _items(result) or paddle._C_ops.builtin_split(result)
+        for item, into in zip(
+            unpacked, _items(target) if target is not None else [None] * len(unpacked), strict=True
+        ):
+            _round(item.get_defining_op(), item, into)
+        result.set_type(libpaddle.pir.create_vec_type([item.type() for item in unpacked]))
+    elif _is_half(result):
+        dtype = result.dtype
+        paddle.pir.set_insertion_point_after(op)
+        wide_type = paddle._C_ops.cast(result, paddle.float32)
+        result.set_type(wide_type.type())
+        wide_type.get_defining_op().erase()
+        rounded = paddle._C_ops.cast(result, dtype)
+        stored = rounded if target is None else paddle._C_ops.assign_out_(rounded, target)
+        result.replace_all_uses_with(stored)
+        rounded.get_defining_op().operand(0).set_source(result)
