@@ -17,7 +17,4 @@ def note(kind: Kind, text: str) -> None:
 
 
 def take() -> list[str]:
-    """All that was noted since the last call, each once."""
-    noted = list(_noted)
-    _noted.clear()
-    return noted
+    return list(_noted)

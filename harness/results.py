@@ -1,6 +1,6 @@
 """What a pytest run found, as plain values, and ``report.json``, which stores them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -33,6 +33,8 @@ class JobResult:
     verdict: Verdict | None = None
     #: The end of each log that is not empty, by file name.
     logs: dict[str, str] = field(default_factory=dict)
+    #: The overrides, workarounds and stand-in kernels that took effect on any rank.
+    changes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class CaseResult:
     #: The shell command that runs this test again.
     reproduce: str = ""
     jobs: tuple[JobResult, ...] = ()
+    #: Those of all its jobs.
+    changes: tuple[str, ...] = ()
 
     @property
     def failed(self) -> bool:
@@ -95,3 +99,10 @@ def write_results(path: Path, results: Results) -> None:
 
 def read_results(path: Path) -> Results:
     return stored.read(path, Results, FORMAT, VERSION)
+
+
+def changes_of(jobs: Sequence[JobResult]) -> tuple[str, ...]:
+    """Each change once. One that only a baseline had says so."""
+    own = dict.fromkeys(change for job in jobs if job.kind in ("launch", "layout") for change in job.changes)
+    others = (change for job in jobs if job.kind == "baseline" for change in job.changes if change not in own)
+    return (*own, *dict.fromkeys(f"{change}, in the baseline" for change in others))

@@ -16,13 +16,14 @@ from paddleformers.trainer import Trainer, TrainingArguments, trainer_callback
 from paddleformers.transformers import LlamaConfig
 
 from harness import Rank
-from harness.paddle import seed_weights
+from harness.paddle import seed_weights, work_around
 
-from .. import data, workarounds
+from .. import data
 from ..recipe import Recipe
 from ..training import Rows, arguments, model_config, train_on_text
 
 EXPERTS = 4
+LAYER = "paddleformers.nn.moe_deepep.modular_moe_layer"
 
 
 class Model(paddle.nn.Layer):
@@ -33,7 +34,8 @@ class Model(paddle.nn.Layer):
             {"tensor_model_parallel_size": rank.layout.tp, "moe_token_dispatcher_type": "alltoall"}
         )
         self.embedding = paddle.nn.Embedding(recipe.vocabulary, recipe.hidden)
-        self.moe = workarounds.import_modular_moe_layer()(
+        work_around(rank, "B29")
+        self.moe = importlib.import_module(LAYER).ModularMoELayer(
             hidden_size=recipe.hidden,
             moe_intermediate_size=recipe.intermediate,
             num_experts=EXPERTS,
@@ -72,10 +74,10 @@ def update(rank: Rank, recipe: Recipe, mark_router: bool = True) -> dict[str, An
     if rank.layout.sharding > 1:
         # The arguments allow this only in half precision, which Paddle's CPU build lacks.
         fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"].split_param = True
+    if mark_router:
+        work_around(rank, "B30")
     model = Model(rank, recipe)
     seed_weights(rank, model)
-    if mark_router:
-        workarounds.mark_router(model.moe)
     before = {name: weight.numpy() for name, weight in model.named_parameters()}
     rows = Rows(data.text(recipe, rank.seed))
     trainer = Trainer(
@@ -133,4 +135,4 @@ def draw(rank: Rank, recipe: Recipe) -> None:
 
 
 def import_layer(rank: Rank) -> None:
-    importlib.import_module("paddleformers.nn.moe_deepep.modular_moe_layer")
+    importlib.import_module(LAYER)

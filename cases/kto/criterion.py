@@ -42,7 +42,7 @@ def head(rank: Rank, setup: Setup) -> set[Head]:
     samples = batches.rows(setup, rank.seed)[rank.batch_shard * size :][:size]
     batch = {name: paddle.to_tensor(value) for name, value in batches.collate(setup, samples).items()}
 
-    heads.work_around(rank, setup)
+    heads.get_past_bugs(rank, setup)
     seen = heads.spy(setup)
     with paddle.no_grad():
         reference = _model_output(rank, setup, tensors.pop("reference"), tensors)
@@ -71,7 +71,7 @@ def _model_output(rank: Rank, setup: Setup, hidden: Any, tensors: dict[str, Any]
     if not rank.layout.sp:
         hidden = hidden.reshape([-1, setup.recipe.length, setup.recipe.hidden])
     if not setup.head.dense:
-        return heads.operands(rank, setup, hidden, weight, bias)
+        return heads.operands(setup, hidden, weight, bias)
     if setup.head.tied:
         return CausalLMOutputWithPast(logits=parallel_matmul(hidden, weight, parallel))
     return parallel_linear(hidden, weight, bias, parallel)

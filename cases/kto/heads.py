@@ -10,8 +10,8 @@ from paddle.distributed.fleet.meta_parallel import ParallelCrossEntropy
 from paddlenlp.transformers.tensor_parallel_utils import FusedHeadAndCrossEntropy
 
 from harness import Rank
+from harness.paddle import work_around
 
-from .. import workarounds
 from ..training import llama_config
 from .settings import Head, Setup
 
@@ -31,23 +31,19 @@ def config_for(rank: Rank, setup: Setup) -> Any:
             "max_sequence_length": setup.recipe.length,
         }
     )
-    if setup.expose != "B12":
-        workarounds.add_fused_linear(config)
     return config
 
 
-def work_around(rank: Rank, setup: Setup) -> None:
-    if rank.layout.sp and not setup.head.sparse and setup.expose != "B7":
-        workarounds.gather_before_fused_head()
+def get_past_bugs(rank: Rank, setup: Setup, *more: str) -> None:
+    """Apply the heads' workarounds and any `more`, but for the bug that the setup exposes."""
+    work_around(rank, *{"B6", "B7", "B12", *more} - {setup.expose})
 
 
-def operands(rank: Rank, setup: Setup, hidden: Any, weight: Any, bias: Any = None) -> tuple[Any, ...]:
+def operands(setup: Setup, hidden: Any, weight: Any, bias: Any = None) -> tuple[Any, ...]:
     """A sparse or fused head takes these in place of logits. No stock model returns them."""
     head = setup.head
     if not head.fused:
         return hidden, weight, bias
-    if bias is None and setup.expose != "B6":
-        bias = workarounds.zero_bias(setup.recipe.vocabulary // rank.layout.tp)
     return hidden, weight, bias, head.tied
 
 

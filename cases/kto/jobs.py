@@ -17,7 +17,7 @@ from paddlenlp.trl import DPOTrainer, KTOTrainer
 from harness import Rank
 from harness.paddle import watch_trainer
 
-from .. import data, workarounds
+from .. import data
 from ..training import Rows, arguments
 from . import batches, heads, models
 from .settings import Kto, Setup
@@ -25,8 +25,8 @@ from .settings import Kto, Setup
 
 def train(rank: Rank, setup: Setup) -> dict[str, Any]:
     """Returns what this rank really ran."""
+    heads.get_past_bugs(rank, setup, "B2", "B3")
     trainer = _trainer(rank, setup)
-    heads.work_around(rank, setup)
     seen = heads.spy(setup)
     watching = watch_trainer(rank, trainer, metrics=setup.metrics)
     trainer.train()
@@ -41,10 +41,6 @@ def train(rank: Rank, setup: Setup) -> dict[str, Any]:
 
 
 def _trainer(rank: Rank, setup: Setup) -> Any:
-    if setup.expose != "B2":
-        workarounds.start_fleet(rank)
-    if setup.expose != "B3":
-        workarounds.allow_gather_in_a_group_of_one()
     evaluation = {"evaluation_strategy": "steps", "eval_steps": 1} if setup.evaluate else {}
     options = TrainingArguments(**arguments(rank, setup.recipe, **evaluation))
     trainer_class, keyword = (

@@ -46,7 +46,7 @@ def _llama(rank: Rank, setup: Setup) -> Any:
     if not setup.head.dense:
         for layer in model.sublayers():
             if isinstance(layer, LlamaLMHead):
-                layer.forward = functools.partial(heads.operands, rank, setup, weight=layer.weight)
+                layer.forward = functools.partial(heads.operands, setup, weight=layer.weight)
         if rank.layout.pp == 1:
             model.register_forward_post_hook(lambda _, __, outputs: outputs[0])
     return model

@@ -55,16 +55,8 @@ def parallel_loop(rank: Rank, recipe: Recipe) -> dict[str, Any]:
     return _evidence(recorder)
 
 
-def plain_trainer(rank: Rank, recipe: Recipe, ffn_blocks: int = 1) -> None:
-    """`ffn_blocks` reads the fused ffn's columns as that many pairs of gate and up, as tp ranks do (B21)."""
+def plain_trainer(rank: Rank, recipe: Recipe) -> None:
     model = _plain_model(rank, recipe)
-
-    def gate_then_up(layer: Any, inputs: Any, out: Any) -> Any:
-        return out.reshape([0, 0, ffn_blocks, 2, -1]).transpose([0, 1, 3, 2, 4]).flatten(2)
-
-    if ffn_blocks > 1:
-        for layer in model.llama.layers:
-            layer.mlp.gate_up_fused_proj.register_forward_post_hook(gate_then_up)
     train_on_text(rank, recipe, Trainer, model=model, args=TrainingArguments(**arguments(rank, recipe)))
 
 

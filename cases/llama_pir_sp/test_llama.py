@@ -51,7 +51,7 @@ def test_llama(parity, layout):
 def test_auto_trainer(parity, layout, recompute):
     """Grouped-query attention, fused qkv and ffn, uneven lengths and clipping, all at once."""
     job = jobs.auto_trainer(FUSED, {"recompute": recompute})
-    result = parity(job, layout, baseline=jobs.plain_trainer(FUSED, Layout.parse(layout).tp))
+    result = parity(job, layout, baseline=jobs.plain_trainer(FUSED), workarounds="B21")
     assert_parallel(result, layout)
     assert result.tensor("grad_norm") > FUSED.clip
     # Eight heads of queries, and four each of keys and values.

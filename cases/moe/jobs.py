@@ -8,30 +8,22 @@ import numpy as np
 import paddle
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.transformers import Qwen2MoeConfig, Qwen2MoeForCausalLM
-from paddlenlp.transformers.moe_gate import PretrainedMoEGate
 from paddlenlp.transformers.qwen2_moe.modeling import Qwen2MoeSparseMoEBlock
 
 from harness import Rank
-from harness.paddle import init_fleet, seed_weights
+from harness.paddle import init_fleet, seed_weights, work_around
 
-from .. import workarounds
 from ..recipe import Recipe
 from ..training import arguments, model_config, train_on_text
 
 
-def train(rank: Rank, recipe: Recipe, stock: bool = False) -> dict[str, Any]:
-    """A `stock` run leaves the experts' gradients as the Trainer has them."""
+def train(rank: Rank, recipe: Recipe) -> dict[str, Any]:
+    work_around(rank, "B9")
     if rank.layout.ep > 1 and rank.layout.tp == 1:
         init_fleet(rank)  # The layers take their group from fleet, which pure dp does not start.
     options = TrainingArguments(**arguments(rank, recipe))
     model = Qwen2MoeForCausalLM(model_config(Qwen2MoeConfig, rank, recipe))
     seed_weights(rank, model)
-    workarounds.keep_cumsum_dtype()
-    for layer in model.sublayers():
-        if isinstance(layer, PretrainedMoEGate):
-            workarounds.detach_dispatch_mask(layer)
-    if not stock:
-        workarounds.average_expert_gradients(model, rank.layout.ep)
     _, recorder = train_on_text(rank, recipe, Trainer, model=model, args=options)
     experts = model.qwen2_moe.layers[0].mlp.experts
     return {
@@ -41,12 +33,13 @@ def train(rank: Rank, recipe: Recipe, stock: bool = False) -> dict[str, Any]:
 
 
 def block(rank: Rank, recipe: Recipe, mended: str) -> None:
-    """One MoE block, with those of the gate's two workarounds that `mended` names."""
+    """One MoE block. `mended` is "both" for the gate's workaround, or "cumsum" for half of it."""
+    if mended == "both":
+        work_around(rank, "B9")
+    elif mended == "cumsum":
+        cumsum = paddle.cumsum
+        paddle.cumsum = lambda x, *arguments, **options: cumsum(x, *arguments, **options).astype(x.dtype)
     layer = _block(rank, recipe)
-    if "cumsum" in mended:
-        workarounds.keep_cumsum_dtype()
-    if "mask" in mended:
-        workarounds.detach_dispatch_mask(layer.gate)
     _record(rank, layer, layer(_hidden(rank, recipe))[0])
 
 

@@ -39,7 +39,7 @@ LOCAL_NORM = known_bug("B27", symptom=r"first: +grad_norm .*\n +the copies on .*
     ids=["dp2-ep2", "dp2-tp2-ep2", "tp2", "tp2-sp"],
 )
 def test_experts(parity, layout, experts):
-    result = parity(jobs.train(EXPERTS), layout)
+    result = parity(jobs.train(EXPERTS), layout, workarounds="B10")
     assert [ran["experts"] for ran in result.results] == experts
     assert all(ran["split"] == (Layout.parse(layout).tp > 1) for ran in result.results)
     for expert in range(4):
@@ -48,12 +48,12 @@ def test_experts(parity, layout, experts):
 
 @pytest.mark.parametrize("layout", ["tp2", pytest.param("dp2-ep2", marks=LOCAL_NORM)])
 def test_clipping(parity, layout):
-    assert parity(jobs.train(CLIPPED), layout).tensor("grad_norm") > CLIPPED.clip
+    assert parity(jobs.train(CLIPPED), layout, workarounds="B10").tensor("grad_norm") > CLIPPED.clip
 
 
 @known_bug("B10", symptom=r"first: +grad \S+\.experts\.\d\.\S+ .*\n +it is 2 times the baseline")
 def test_expert_gradient_scale(parity):
-    parity(jobs.train(EXPERTS, True), "dp2-ep2", baseline=jobs.train(EXPERTS))
+    parity(jobs.train(EXPERTS), "dp2-ep2")
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_expert_gradient_scale(parity):
         pytest.param(
             "cumsum", marks=known_bug("B9", symptom=r"1 of 2 tensors\n +first: +grad gate\.weight ")
         ),
-        "cumsum+mask",
+        pytest.param("both", id="cumsum+mask"),
     ],
 )
 def test_block_against_its_formula(parity, mended):

@@ -9,11 +9,10 @@ from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.transformers import LlamaForCausalLM, LlamaForCausalLMPipe
 
 from harness import Rank
-from harness.paddle import seed_weights
+from harness.paddle import seed_weights, work_around
 
 from ..recipe import Recipe
 from ..training import arguments, llama_config, train_on_text
-from ..workarounds import count_tied_weights_once
 
 
 def plain(rank: Rank, recipe: Recipe) -> None:
@@ -24,12 +23,12 @@ def plain(rank: Rank, recipe: Recipe) -> None:
 
 def pipelined(rank: Rank, recipe: Recipe, switches: str = "", stock: bool = False) -> dict[str, Any]:
     """`switches` is the Trainer's ``pipeline_parallel_config``. A `stock` run has no workaround."""
+    if not stock:
+        work_around(rank, "B26")
     options = TrainingArguments(**arguments(rank, recipe, pipeline_parallel_config=switches))
     model = LlamaForCausalLMPipe(llama_config(rank, recipe))
     seed_weights(rank, model)
     _spoil_copies(rank, model)
-    if not stock:
-        count_tied_weights_once(model)
     passes = _log_passes(model)
     trainer, recorder = train_on_text(rank, recipe, Trainer, model=model, args=options)
     return {

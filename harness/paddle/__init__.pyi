@@ -7,3 +7,4 @@ from .recorder.loop import watch as watch
 from .trainers.layout_options import trainer_options as trainer_options
 from .trainers.trainer import sample_digest as sample_digest
 from .trainers.trainer import watch_trainer as watch_trainer
+from .workarounds.apply import work_around as work_around

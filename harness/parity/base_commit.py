@@ -13,6 +13,7 @@ from harness.compare.tolerances import Tolerance, matches
 from harness.errors import HarnessError, JobError
 from harness.parity.baseline import SINGLE, run_baseline, run_calibration
 from harness.parity.inputs import imported_files
+from harness.parity.known_bugs import WorkedAround
 from harness.parity.runner import Case, Job
 from harness.rank import Probe, Rank
 from harness.script import Script
@@ -49,15 +50,20 @@ class _OnBase:
     base: BaseCommit
 
     def __call__(self, rank: Rank) -> list[str]:
-        job = self.job
-        if isinstance(job, Script):
-            job = copy.copy(job)
-            job.path = self.base.counterpart(job.path)
-        job(rank)
+        self._from_base(self.job)(rank)
         heads = [Path(file) for file in imported_files() if file.startswith(self.base.checkout)]
         # Test files are pickled with the job, so they are always the checkout's.
         tested = (file for file in heads if not file.name.startswith(("test_", "conftest.")))
         return [str(file) for file in tested if not filecmp.cmp(file, self.base.counterpart(file))]
+
+    def _from_base(self, job: Job) -> Job:
+        if isinstance(job, WorkedAround):
+            return replace(job, job=self._from_base(job.job))
+        if isinstance(job, Script):
+            script = copy.copy(job)
+            script.path = self.base.counterpart(job.path)
+            return script
+        return job
 
 
 def check_against_base(

@@ -57,8 +57,9 @@ def run_baseline(case: Case, job: Job, timeout: float | None, *, layers: bool = 
     with _locked(runner.folder / f".{identity.digest}.lock") as lock_file:
         for folder in (runner.folder / name for name in lock_file.read().split()[-1:]):
             if unchanged(folder / "inputs.json"):
-                case.note(kind, SINGLE, folder, shared=True)
-                return Baseline(job, read_trace(folder), cloudpickle.loads(_returned(folder).read_bytes()))
+                trace = read_trace(folder)
+                case.note(kind, SINGLE, folder, shared=True, changes=tuple(trace.facts.get("changes", ())))
+                return Baseline(job, trace, cloudpickle.loads(_returned(folder).read_bytes()))
         folder = runner.new_folder(f"{kind}-{case.name}")
         watching = watched(job, identity.files, folder / "inputs.json")
         [result] = case.run(kind, watching, SINGLE, folder, probe, timeout)

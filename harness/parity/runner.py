@@ -17,6 +17,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
+from harness import changes
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.launch.hooks import Hook, RankSpec
@@ -46,7 +47,8 @@ class _Recorded:
     probe: Probe
     run: str
 
-    def __call__(self, spec: RankSpec) -> Any:
+    def __call__(self, spec: RankSpec) -> tuple[Any, list[str]]:
+        result = None
         with recording(
             spec.folder,
             spec.index,
@@ -57,7 +59,8 @@ class _Recorded:
             run=self.run,
             scratch=spec.scratch,
         ) as rank:
-            return self.job(rank)
+            result = self.job(rank)
+        return result, changes.take()
 
 
 class Runner:
@@ -140,6 +143,7 @@ class Case:
         self, kind: JobKind, job: Job, layout: Layout, folder: Path, probe: Probe, timeout: float | None
     ) -> list[Any]:
         runner, started, error = self.runner, time.monotonic(), None
+        noted: tuple[str, ...] = ()
         recorded = _Recorded(job, layout, runner.seed, probe, uuid.uuid4().hex)
         label = str(layout) if kind in ("launch", "layout") else kind
 
@@ -148,7 +152,7 @@ class Case:
 
         show()
         try:
-            return runner.launcher.run(
+            returned = runner.launcher.run(
                 recorded,
                 layout.world_size,
                 folder=folder,
@@ -157,12 +161,14 @@ class Case:
                 kind=kind,
                 on_wait=show,
             )
+            noted = tuple(dict.fromkeys(change for _, own in returned for change in own))
+            return [result for result, _ in returned]
         except HarnessError as failure:
             error = getattr(failure, "summary", None) or str(failure)
             raise
         finally:
             del self.running[folder]
-            self.note(kind, layout, folder, seconds=time.monotonic() - started, error=error)
+            self.note(kind, layout, folder, seconds=time.monotonic() - started, error=error, changes=noted)
 
     def note(self, kind: JobKind, layout: Layout, folder: Path, **details: Any) -> None:
         job = JobResult(kind, str(layout), self.runner.device, layout.world_size, str(folder), **details)

@@ -47,7 +47,7 @@ def launch(request: pytest.FixtureRequest) -> Callable[..., list[Any]]:
 
 @pytest.fixture
 def parity(request: pytest.FixtureRequest) -> Callable[..., ParityResult]:
-    """``parity(job, layout, *, baseline=None, tolerances=None, timeout=None, follow=True)``
+    """``parity(job, layout, *, baseline=None, tolerances=None, timeout=None, follow=True, workarounds=())``
 
     Run ``job(rank)`` under the layout and on one card, and raise ParityError unless they record the same.
     """

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,11 +18,13 @@ from harness.layout import Layout
 from harness.parity import Case, ParityResult, Runner, check_parity
 from harness.parity.base_commit import BaseCommit, check_against_base
 from harness.parity.folders import claim_run_folder
+from harness.parity.known_bugs import check_with_workarounds
 from harness.parity.runner import DEFAULT_TIMEOUT, Job
 from harness.plugin.options import read_options
 from harness.plugin.outcomes import CASE
 from harness.plugin.skips import PytestHook
 from harness.report.progress import progress
+from harness.upstream import as_workarounds
 
 T = TypeVar("T")
 
@@ -58,18 +60,33 @@ def parity_for(item: pytest.Item) -> Callable[..., ParityResult]:
         tolerances: Mapping[str, float | Tolerance] | None = None,
         timeout: float | None = None,
         follow: bool = True,
+        workarounds: str | Iterable[str] = (),
     ) -> ParityResult:
         __tracebackhide__ = True
         options: dict[str, Any] = {"tolerances": tolerances, "timeout": timeout}
         sound = item.get_closest_marker("multigpu_known_bug") is None
 
         def check(case: Case) -> ParityResult:
-            result = check_parity(
-                case, job, layout, baseline=baseline, follow=follow, localise=sound, **options
+            def compare(patched: Callable[[Job], Job], rerun: bool) -> tuple[ParityResult, Job]:
+                single_card, localise = patched(job if baseline is None else baseline), sound and not rerun
+                result = check_parity(
+                    case,
+                    patched(job),
+                    layout,
+                    baseline=single_card,
+                    follow=follow,
+                    localise=localise,
+                    **options,
+                )
+                return result, single_card
+
+            bugs = as_workarounds(workarounds)
+            result, single_card = check_with_workarounds(
+                case, compare, Layout.parse(layout), bugs, diagnose=sound
             )
             # The patch that fixes a known bug changes results, and must not be held to the base's.
             if sound and (base := item.config.stash.get(BASE_COMMIT, None)):
-                check_against_base(case, item.nodeid, baseline or job, result.baseline_trace, base, **options)
+                check_against_base(case, item.nodeid, single_card, result.baseline_trace, base, **options)
             return result
 
         return _run(item, check)

@@ -15,7 +15,7 @@ from harness.parity.folders import make_report_folder
 from harness.plugin.options import read_options
 from harness.report.html import write_html
 from harness.report.terminal import summary, tally
-from harness.results import FILE_NAME, CaseResult, JobResult, Outcome, Results, write_results
+from harness.results import FILE_NAME, CaseResult, JobResult, Outcome, Results, changes_of, write_results
 
 PytestReport = pytest.TestReport | pytest.CollectReport
 
@@ -47,6 +47,7 @@ def _fold(name: str, phases: Sequence[PytestReport], allowed_skips: Sequence[str
         details = {**getattr(phase, "multigpu", {}), **details}
     outcome, message = _outcome(phases)
     allowed = details.get("declared_skip") or any(name == p or fnmatchcase(name, p) for p in allowed_skips)
+    jobs = msgspec.convert(json.loads(details.get("jobs", "[]")), tuple[JobResult, ...])
     return CaseResult(
         id=name,
         outcome=outcome,
@@ -56,7 +57,8 @@ def _fold(name: str, phases: Sequence[PytestReport], allowed_skips: Sequence[str
         known_bug=details.get("known_bug"),
         notice=details.get("notice"),
         reproduce=details.get("reproduce", shlex.join(["pytest", name])),
-        jobs=msgspec.convert(json.loads(details.get("jobs", "[]")), tuple[JobResult, ...]),
+        jobs=jobs,
+        changes=changes_of(jobs),
     )
 
 

@@ -1,13 +1,15 @@
 """A pytest run's results as terminal text."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
+from harness.report.summary import show_lines
 from harness.results import CaseResult, JobResult, Results
 
 #: The device, the count of tensors, the layout, the time and the error, in the order that they are dropped.
 _OPTIONAL_COLUMNS = (2, 3, 1, 5, 4)
-_MIN_LABEL = 32
+_MIN_LABEL, _MAX_OUTCOME = 32, 24
 
 
 def tally(results: Results) -> str:
@@ -22,19 +24,26 @@ def summary(results: Results, width: int) -> list[str]:
     cases = sorted(results.cases, key=lambda case: not case.failed)
     rows = [("case", "layout", "device", "tensors", "worst error / allowed", "time", "")]
     counts = Counter(case.id.rpartition("::")[2] for case in cases)
+    # Many cases share a change, so a row refers to each by its number in a legend.
+    changes = dict.fromkeys(change for case in cases for change in case.changes)
+    numbers = {change: number for number, change in enumerate(changes, 1)}
     for case in cases:
         label = name if counts[name := case.id.rpartition("::")[2]] == 1 else case.id
         outcome = f"{case.outcome} ({case.known_bug})" if case.known_bug else case.outcome
+        if case.changes:
+            outcome += f" [{show_lines(map(numbers.__getitem__, case.changes)).replace(' ', '')}]"
         jobs: tuple[JobResult | None, ...] = case.own_jobs or case.jobs[:1] or (None,)
         for at, job in enumerate(jobs):
             ending = ("", "") if at else (f"{case.seconds:.1f}s", outcome)
             rows.append(("" if at else label, *_job_cells(job), *ending))
-    return _table(rows, width) + [line for case in cases for line in _remarks(case)]
+    legend = [f"[{number}] {change}" for change, number in numbers.items()]
+    return _table(rows, width) + legend + [line for case in cases for line in _remarks(case)]
 
 
 def _table(rows: Sequence[Sequence[str]], width: int) -> list[str]:
     """Where the rows are too wide, the first column is shortened, and then the least useful ones go."""
     widths = {at: max(map(len, column)) for at, column in enumerate(zip(*rows, strict=True))}
+    widths[6] = min(widths[6], _MAX_OUTCOME)
     wanted = widths.pop(0)
     for at in (*_OPTIONAL_COLUMNS, None):
         room = width - sum(widths.values()) - 2 * len(widths)
@@ -47,7 +56,9 @@ def _table(rows: Sequence[Sequence[str]], width: int) -> list[str]:
         label, head = row[0], (room - 3) // 2
         label = label if len(label) <= room else f"{label[:head]}...{label[head + 3 - room :]}"
         cells = (row[at].rjust(size) if at in (3, 5) else row[at].ljust(size) for at, size in widths.items())
-        return "  ".join([label.ljust(room), *cells]).rstrip()
+        text = "  ".join([label.ljust(room), *cells]).rstrip()
+        # A long list of changes goes on in the next line.
+        return text if len(text) <= width else "\n".join(textwrap.wrap(text, width, subsequent_indent="  "))
 
     return list(map(line, rows))
 

@@ -66,7 +66,7 @@ def test_data_that_depends_on_the_layout_is_named(parity, edited):
     ("removed", "layout", "cause"),
     [
         ("trainer.train()\n    trainer.save_model()", "dp2", r"ended without calling train\(\)"),
-        ("config.sequence_parallel = args.sequence_parallel", "tp2-sp", "the model sequence_parallel"),
+        ("config.sequence_parallel = args.sequence_parallel", "tp2-sp", "implements sequence_parallel"),
         ("config.tensor_parallel_degree = args.tensor_parallel_degree", "tp2", "the model tensor_parallel"),
         ("trainer.save_model()", "tp2-pir", "needs a script for AutoTrainer"),
         ("trainer.save_model()", "dp4", "make the global batch size a multiple of 4"),

@@ -295,3 +295,22 @@ def test_the_debug_log_has_every_process(run, pytester):
     log = (pytester.path / "debug.log").read_text()
     assert re.search("preloading: .* modules imported(.|\n)*rank 1 of test_one: Finished", log)
     assert len({line.split()[2] for line in log.splitlines()}) > 1
+
+
+def test_what_was_changed_is_listed_with_each_case_even_from_a_shared_baseline(run, pytester):
+    result = run("""
+        def changed(rank):
+            from harness import changes
+
+            changes.note("override", "<b>steps=2</b>")
+            changes.note("workaround", "B0" if rank.world_size > 1 else "B9")
+            train(rank)
+
+        @pytest.mark.parametrize("layout", ["tp2", "dp2"])
+        def test_changed(parity, layout):
+            parity(changed, layout)
+    """)
+    listed = ("override: <b>steps=2</b>", "workaround: B0", "workaround: B9, in the baseline")
+    assert [case.changes for case in result.cases.values()] == [listed] * 2
+    result.stdout.re_match_lines([r"test_changed\[dp2\] .* passed \[1-3\]", r"\[2\] workaround: B0"])
+    assert "<li>override: &lt;b&gt;steps=2" in (pytester.path / ".multigpu" / "report.html").read_text()

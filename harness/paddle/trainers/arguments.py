@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from harness import changes
 from harness.errors import HarnessError
 from harness.paddle.trainers.layout_options import FORMERS_NAMES, trainer_options
 from harness.patching import Patch, PatchError, around
@@ -20,14 +21,22 @@ _ONE_CARD = {
     "expert_parallel_degree": -1,
     "use_expert_parallel": False,
 }
-#: Paddle's CPU build has no half-precision matmul.
 _ON_CPU = {"bf16": False, "fp16": False, "amp_master_grad": False}
-_NEED_MASTER_GRADIENTS = {"split_param", "enable_sharding_comm_overlap"}
 #: With these a step ends before its weights are whole again.
 _LATE_GATHERING = {
     "enable_stage1_allgather_overlap",
     "enable_stage1_broadcast_overlap",
     "enable_stage2_overlap",
+}
+#: These change only what is shown and where it goes, so they are not listed as overrides.
+_OUTPUT = {
+    "output_dir",
+    "logging_dir",
+    "output_signal_dir",
+    "report_to",
+    "disable_tqdm",
+    "logging_steps",
+    "device",
 }
 #: Not every release of the Trainer has these. Any other argument that is absent has been renamed.
 _OPTIONAL = {"virtual_pp_degree", "sharding_degree"}
@@ -44,14 +53,20 @@ def lay_out_arguments(rank: Rank, package: Any, batch_size: int | None, run: dic
         if layout.pir and not arguments.enable_auto_parallel:
             raise HarnessError(f"{layout} needs a script for AutoTrainer, with --enable_auto_parallel 1")
         options = trainer_options(rank, batch_size=batch_size or arguments.per_device_train_batch_size)
+        # Those are the defaults for a new Trainer. A script keeps its own precision.
+        options = {
+            name: value for name, value in options.items() if name not in ("amp_master_grad", "split_param")
+        }
         fixed = {"to_static": layout.pir, **for_model}
         _refuse_late_gathering(rank, arguments)
         _override(arguments, _NO_WARM_UP | _ONE_CARD | options | fixed | run)
         # Without sharding the arguments would take this flag for dp's overlap, which they refuse.
         if layout.sharding == 1 and (pipeline := getattr(arguments, "pipeline_parallel_config", None)):
-            arguments.pipeline_parallel_config = pipeline.replace("enable_sharding_comm_overlap", "")
+            _override(
+                arguments, {"pipeline_parallel_config": pipeline.replace("enable_sharding_comm_overlap", "")}
+            )
         precision = _ON_CPU if rank.device == "cpu" else {}
-        if layout.sharding > 1 and _flags(arguments) & _NEED_MASTER_GRADIENTS:
+        if layout.sharding > 1 and _flags(arguments) & {"split_param", "enable_sharding_comm_overlap"}:
             # The arguments allow master gradients only in half precision, though they work in float32 too.
             check(arguments)
             _override(arguments, precision | {"amp_master_grad": arguments.amp_master_grad})
@@ -87,7 +102,14 @@ def _refuse_late_gathering(rank: Rank, arguments: Any) -> None:
 
 def _override(arguments: Any, fields: dict[str, Any]) -> None:
     for name, value in fields.items():
-        if known := [each for each in (name, FORMERS_NAMES.get(name, name)) if hasattr(arguments, each)]:
-            setattr(arguments, known[0], value)
-        elif name not in _OPTIONAL:
+        field = next(
+            (each for each in (name, FORMERS_NAMES.get(name, name)) if hasattr(arguments, each)), None
+        )
+        if field is None and name not in _OPTIONAL:
             raise PatchError(f"the argument {name}", f"{type(arguments).__name__} does not have")
+        if field is not None:
+            given = getattr(arguments, field)
+            off = (-1, 1) if name.endswith("_degree") else (None, "", False)
+            if name not in _OUTPUT and given != value and not (given in off and value in off):
+                changes.note("override", f"{field}={value!r} (was {getattr(given, 'value', given)!r})")
+            setattr(arguments, field, value)

@@ -1,0 +1,69 @@
+"""Workarounds for the Trainer, its data loader and fleet's pipeline."""
+
+import inspect
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from harness.paddle.workarounds.registry import Application, workaround
+from harness.patching import around
+
+_TRAINERS = ("paddlenlp.trainer", "paddleformers.trainer")
+
+
+@workaround("B21", "paddlenlp.trainer")
+def _read_the_fused_ffn_as_tp_does(fix: Application, module: Any) -> None:
+    """Each tp rank halves its own run of columns, so the whole weight is that many pairs of gate and up."""
+
+    def gate_then_up(layer: Any, inputs: Any, out: Any) -> Any:
+        return out.reshape([0, 0, fix.layout.tp, 2, -1]).transpose([0, 1, 3, 2, 4]).flatten(2)
+
+    @around(module.Trainer, "train")
+    def train(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        for name, layer in trainer.model.named_sublayers():
+            if fix.rank.world_size == 1 < fix.layout.tp and name.endswith(".gate_up_fused_proj"):
+                fix.note()
+                layer.register_forward_post_hook(gate_then_up)
+        return original(trainer, *arguments, **keywords)
+
+
+@workaround("B23", *_TRAINERS)
+def _accumulate_what_the_ranks_read(fix: Application, module: Any) -> None:
+    shards = fix.layout.batch_shards
+
+    @around(module.TrainingArguments, "__post_init__")
+    def split_batches(original: Any, arguments: Any) -> None:
+        if fix.rank.world_size == 1 < shards:
+            fix.note()
+            arguments.per_device_train_batch_size //= shards
+            arguments.per_device_eval_batch_size = max(arguments.per_device_eval_batch_size // shards, 1)
+            arguments.gradient_accumulation_steps *= shards
+        original(arguments)
+
+
+@workaround("B26", "paddle")
+def _count_tied_weights_once(fix: Application, _: Any) -> None:
+    @around(dist.fleet.meta_parallel.PipelineLayer, "_synchronize_shared_weights")
+    def synchronise(original: Any, pipeline: Any) -> None:
+        original(pipeline)
+        for shared in pipeline.shared_comm.values():
+            for weight in (getattr(shared["layer"], attribute) for attribute in shared["weight_attr"]):
+                if dist.get_rank() != min(shared["ranks"]) and getattr(weight, "is_firstly_shared", True):
+                    fix.note()
+                    weight.is_firstly_shared = False
+
+
+@workaround("B36", "paddle")
+def _pass_loader_arguments_by_keyword(fix: Application, _: Any) -> None:
+    """``DistDataLoader`` passes all of them by position, as they stood before ``reader_buffer_size``."""
+    names = [
+        name for name in inspect.signature(paddle.io.DataLoader).parameters if name != "reader_buffer_size"
+    ]
+
+    @around(paddle.io.DataLoader, "__init__")
+    def build(original: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        if len(arguments) == len(names):
+            fix.note()
+            arguments, keywords = (), dict(zip(names, arguments, strict=True))
+        original(loader, *arguments, **keywords)

@@ -1,0 +1,142 @@
+"""The upstream bugs that a user's job can meet, as docs/upstream-bugs.md lists them, and how each shows."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from harness.errors import HarnessError
+from harness.layout import Layout
+
+
+@dataclass(frozen=True)
+class Bug:
+    title: str
+    #: A regular expression for the failure's text.
+    symptom: str
+    #: What its workaround does, if it has one.
+    workaround: str | None = None
+    #: For a bug that only changes numbers: the layouts that can meet it. Its symptom then fits other faults
+    #: too, so it is named only if its workaround makes the check pass.
+    silent_under: Callable[[Layout], bool] | None = None
+    #: The workaround cannot see that the bug is fixed, and would then make right numbers wrong.
+    overcorrects: bool = False
+    #: A part of the name of a tensor that the job must have.
+    tensor: str = ""
+
+
+_FORWARD = r"first: +(\S*loss|kl) "
+BUGS = {
+    "B1": Bug(
+        "one card does not clamp KTO's KL at 0",
+        _FORWARD,
+        "clamps KTO's KL at 0 on one card",
+        lambda layout: layout.world_size > 1,
+    ),
+    "B2": Bug(
+        "the KTO and DPO trainers crash without fleet",
+        r"no attribute '(_user_defined_strategy|_hcg)'.*(in _wrap_ref_model|kto_criterion)",
+        "starts fleet under plain dp, and leaves the model unwrapped on one card",
+    ),
+    "B3": Bug(
+        "KTO crashes under pure pipeline parallelism",
+        r"The group should not be None.*in _nested_gather",
+        "lets a group of one rank gather",
+    ),
+    "B5": Bug(
+        "the sparse head transposes its weight by the wrong flag",
+        r"In operator matmul, the \[1\] dimension.*in (kto|dpo)_logps",
+    ),
+    "B6": Bug(
+        "the fused head crashes without a bias",
+        r"FusedHeadAndCrossEntropy.*zeros_like",
+        "gives the fused head a bias of zeros",
+    ),
+    "B7": Bug(
+        "KTO's fused head crashes under sp",
+        r"Too many indices \(1\).*in kto_logps",
+        "gathers the tokens before KTO's fused head, where stock PaddleNLP crashes",
+    ),
+    "B9": Bug(
+        "the MoE gate crashes, and leaks a gradient through its mask",
+        r"in _priority.*x: int64, y: int32",
+        "keeps cumsum's dtype, and stops the gradient through the MoE gate's mask",
+    ),
+    "B10": Bug(
+        "expert gradients grow with the expert-parallel degree",
+        r"first: +grad \S*expert",
+        "divides the experts' gradients by the ep degree",
+        lambda layout: layout.ep > 1,
+        overcorrects=True,
+    ),
+    "B12": Bug(
+        "KTO's fused head reads a config field that does not exist",
+        "has no attribute 'fused_linear'",
+        "adds fused_linear to the config",
+    ),
+    "B14": Bug(
+        "the fused head mistakes which inputs take a gradient",
+        "FusedHeadAndCrossEntropy's backward function should return None",
+    ),
+    "B21": Bug(
+        "the auto-parallel Llama's fused ffn pairs other columns under tp",
+        _FORWARD,
+        "has one card read the fused ffn's columns as the tp ranks do",
+        lambda layout: layout.tp > 1,
+        overcorrects=True,
+        tensor="gate_up_fused_proj",
+    ),
+    "B23": Bug(
+        "under dp, a mean of means stands for the token mean",
+        _FORWARD,
+        "has one card read the ranks' micro-batches one by one",
+        lambda layout: layout.batch_shards > 1,
+        overcorrects=True,
+    ),
+    "B26": Bug(
+        "a pipeline counts a tied weight twice in the clipping norm",
+        r"first: +grad_norm ",
+        "counts a tied weight once in the clipping norm",
+        lambda layout: layout.pp > 1,
+    ),
+    "B28": Bug("Qwen2-MoE crashes under sp", r"unpack \(expected 3, got 2\).*moe_layer\.py"),
+    "B29": Bug(
+        "PaddleFormers' MoE layer needs DeepEP even for all-to-all",
+        "No module named 'paddlefleet_ops'|DeepEP is not supported",
+        "builds the MoE layer without DeepEP",
+    ),
+    "B30": Bug(
+        "PaddleFormers never sums a router's gradient under sp",
+        r"first: +grad \S*gate\.weight ",
+        "marks the router's weight, so that its gradient is summed",
+        lambda layout: layout.sp,
+    ),
+    "B31": Bug(
+        "PaddleFormers crashes on clipping under tp in float32",
+        "no attribute '_inner_opt'.*in _wrap_distributed_optimizer",
+    ),
+    "B32": Bug(
+        "PaddleFormers' KTO crashes with the filtered head",
+        "UnboundLocalError: .*'transpose_y'.*in kto_logps",
+    ),
+    "B33": Bug(
+        "PaddleFormers' CriterionLayer cannot compute KTO", r"kto_loss_forward\(\) takes 3 positional"
+    ),
+    "B36": Bug(
+        "distributed_dataloader crashes",
+        r"'>=' not supported between .*'NoneType'.*dist_dataloader\.py",
+        "passes DistDataLoader's arguments by keyword",
+    ),
+}
+
+
+def as_workarounds(ids: str | Iterable[str]) -> tuple[str, ...]:
+    """Check the ids that a test asks for. Text may hold several, as ``"B1, B36"`` does."""
+    words = re.findall(r"[^\s,]+", ids) if isinstance(ids, str) else list(ids)
+    known = [name for name, bug in BUGS.items() if bug.workaround]
+    if unknown := [word for word in words if str(word).upper() not in known]:
+        raise HarnessError(f"there is no workaround {unknown[0]!r}: choose from {', '.join(known)}")
+    return tuple(name for name in known if name in map(str.upper, words))
+
+
+def with_symptom(failure: str) -> list[str]:
+    return [name for name, bug in BUGS.items() if re.search(bug.symptom, failure, re.DOTALL)]
