@@ -29,7 +29,7 @@ _CLASS_MACHINERY = ("__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__
 @dataclass(frozen=True)
 class Identity:
     digest: str
-    #: Paths that the job names. Native code may read them, and any code may ask if they exist, unseen.
+    #: Paths that the job names, itself or through a variable. Native code may read them unseen.
     files: tuple[str, ...]
 
 
@@ -53,11 +53,14 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.files: set[str] = set()
+        self._variables = {name: text for name, text in os.environ.items() if _PATH.fullmatch(text)}
         self._seen: dict[int, tuple[int, object]] = {}
 
     def persistent_id(self, value: object) -> object:
         if isinstance(value, Path) or (type(value) is str and _PATH.fullmatch(value)):
             self.files.add(str(Path(str(value)).absolute()))
+        if type(value) is str and value in self._variables:
+            self.files.add(str(Path(self._variables[value]).absolute()))
         # As bytes, equal strings hash alike whether or not they are one object.
         return value.encode(errors="backslashreplace") if type(value) is str else None
 

@@ -1,18 +1,28 @@
-"""The files that a job read, noted in its rank, so that its result is not used after one has changed."""
+"""The files that a job may have read, so that its result is not used after one has changed.
+
+Python reports what it opens. Native code and subprocesses do not, so every file that anyone has read since
+it was written counts too, in the working folder and around each path that the job names.
+"""
 
 import hashlib
+import itertools
 import json
 import os
 import stat
 import sys
+import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.parity.folders import RUN_CLAIM
 from harness.parity.runner import Job
 from harness.rank import Rank
 
+#: A job with more files than this around it is not shared.
+MAX_FILES = 100_000
 _IGNORED = ("/proc/", "/sys/", "/dev/")
 
 
@@ -34,6 +44,30 @@ def _stamp(path: str) -> str:
     if stat.S_ISDIR(status.st_mode):
         return "folder"
     return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
+
+
+def _files_under(folders: set[str]) -> Iterator[str]:
+    """Without hidden folders, virtual environments and the harness's own output."""
+    for top in folders:
+        for folder, inner, files in os.walk(top):
+            if folder.startswith(_IGNORED) or (folder != top and {"pyvenv.cfg", RUN_CLAIM} & set(files)):
+                inner.clear()
+            else:
+                inner[:] = [
+                    name
+                    for name in inner
+                    if not name.startswith((".", "__pycache__")) and f"{folder}/{name}" not in folders
+                ]
+                yield from (f"{folder}/{name}" for name in files)
+
+
+def _was_read(path: str) -> bool:
+    """The first read after a change moves the access time past it, so a log that only grows is left out."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+        return status.st_atime_ns > status.st_ctime_ns or bool(os.statvfs(path).f_flag & os.ST_NOATIME)
+    except OSError:
+        return False
 
 
 class _OpenedFiles:
@@ -66,12 +100,23 @@ class _Watched:
     job: Job
     named: tuple[str, ...]
     listing: Path
+    cwd: str
 
     def __call__(self, rank: Rank) -> Any:
         result = self.job(rank)
         opened = dict(self.watch.opened)
+        folders = {
+            path if Path(path).is_dir() else str(Path(path).parent)
+            for path in filter(os.path.exists, self.named)
+        }
+        nearby = list(
+            itertools.islice(_files_under({*folders, self.cwd} - {tempfile.gettempdir(), "/"}), MAX_FILES)
+        )
+        if len(nearby) == MAX_FILES:
+            return result
         inside = [f"{path}/{name}" for path in self.named for name in _entries(path)]
-        sources = {path: _stamp(path) for path in (*imported_files(), *self.named, *inside)}
+        unseen = (*self.named, *inside, *filter(_was_read, nearby))
+        sources = {path: _stamp(path) for path in (*imported_files(), *unseen)}
         ignored = (*_IGNORED, f"{rank.scratch}/", f"{rank.folder}/")
         stamps = {
             path: stamp
@@ -90,8 +135,10 @@ def imported_files() -> list[str]:
 
 def watched(job: Job, named: tuple[str, ...], listing: Path) -> Job:
     """The job, made to write to `listing` the state of the `named` files and of all that it reads."""
-    return _Watched(_OpenedFiles(), job, named, listing)
+    return _Watched(_OpenedFiles(), job, named, listing, str(Path.cwd()))
 
 
 def unchanged(listing: Path) -> bool:
-    return all(_stamp(path) == stamp for path, stamp in json.loads(listing.read_text()).items())
+    return listing.exists() and all(
+        _stamp(path) == stamp for path, stamp in json.loads(listing.read_text()).items()
+    )

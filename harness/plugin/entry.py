@@ -112,6 +112,7 @@ class _Collector:
         self.config = config
         self.reports: dict[str, list[pytest.TestReport | pytest.CollectReport]] = {}
         self.results: Results | None = None
+        self.error = ""
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         # A file that is skipped or broken as a whole has no markers to read, but its cases did not run.
@@ -124,16 +125,23 @@ class _Collector:
         if hasattr(report, "multigpu") or report.nodeid in self.reports:
             self.reports.setdefault(report.nodeid, []).append(report)
 
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         # Whoever names a report folder will read it, so an earlier run's report must not stay there.
         wanted = self.reports or self.config.getoption("multigpu_report")
         dry_run = self.config.option.collectonly or self.config.getoption("setuponly", False)
         if wanted and not dry_run and not _other_harness():
+            from harness.errors import HarnessError
             from harness.plugin.session_end import write_reports
 
-            self.results = write_reports(self.config, self.reports, int(exitstatus))
+            try:
+                self.results = write_reports(self.config, self.reports, int(exitstatus))
+            except (HarnessError, OSError) as error:
+                self.error = f"multigpu wrote no report: {error}"
+                session.exitstatus = pytest.ExitCode.INTERRUPTED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.error:
+            terminalreporter.line(self.error, red=True)
         if self.results and self.results.cases:
             from harness.plugin.session_end import print_summary
 

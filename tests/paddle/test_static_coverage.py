@@ -138,7 +138,7 @@ def test_the_cache_of_rewritten_copies_hides_no_edit(launch, subject, monkeypatc
         return launch(run_layer("Net", 0, static=True), "single")[0]
 
     def copies():
-        return len(list(tmp_path.glob("cache/**/*.code")))
+        return len(list(tmp_path.glob("cache/**/to_static/*")))
 
     lines, _ = cold = run()
     written = copies()

@@ -314,3 +314,13 @@ def test_what_was_changed_is_listed_with_each_case_even_from_a_shared_baseline(r
     assert [case.changes for case in result.cases.values()] == [listed] * 2
     result.stdout.re_match_lines([r"test_changed\[dp2\] .* passed \[1-3\]", r"\[2\] workaround: B0"])
     assert "<li>override: &lt;b&gt;steps=2" in (pytester.path / ".multigpu" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"]])
+def test_a_report_folder_that_cannot_be_written_gets_a_message(run, options):
+    result = run("def test_one(launch): launch(train, 'tp2')", "--multigpu-report=/proc/report", *options)
+    assert result.ret == 2
+    result.stdout.fnmatch_lines(
+        ["multigpu wrote no report: the report folder /proc/report cannot be written*"]
+    )
+    assert "Traceback" not in result.stderr.str() + result.stdout.str()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 import sys
 import threading
 from dataclasses import dataclass
@@ -180,3 +181,38 @@ def test_a_baseline_runs_again_once_a_module_that_it_imports_has_changed(baselin
     assert [baseline(job), baseline(job)] == [(1, False), (1, True)]
     (tmp_path / "settings_of_a_model.py").write_text("RATE = 22")
     assert baseline(job) == (22, False)
+
+
+@pytest.mark.parametrize(
+    "found", ["in the working folder", "under a folder", "beside a file", "by a variable"]
+)
+def test_a_baseline_runs_again_once_a_file_that_native_code_read_has_changed(
+    runner, tmp_path, monkeypatch, found
+):
+    work, data = tmp_path / "work", tmp_path / "data"
+    top = work if found == "in the working folder" else data
+    for folder in (work, top / "deep"):
+        folder.mkdir(parents=True)
+    (top / "config").touch()
+    monkeypatch.chdir(work)
+    monkeypatch.setenv("DATA_HOME", str(data))
+    config = top / "config"
+    locate = {
+        "in the working folder": lambda: Path(),
+        "under a folder": lambda: data,
+        "beside a file": lambda: config.parent,
+        "by a variable": lambda: Path(os.environ["DATA_HOME"]),
+    }[found]
+
+    def job(rank):
+        rank.record("x", float(subprocess.check_output(["cat", locate() / "deep" / "rate"])))
+
+    def run():
+        (work / "log").write_text("a file that nobody reads may change")
+        case = Case(runner, "native")
+        return read_tensor(run_baseline(case, job, None).trace, ("x", 0)), case.jobs[0].shared
+
+    (top / "deep" / "rate").write_text("1")
+    assert (run(), run()) == ((1, False), (1, True))
+    (top / "deep" / "rate").write_text("2")
+    assert run() == (2, False)

@@ -4,12 +4,10 @@ The rewritten copies run in place of the source, so they also report which lines
 """
 
 import ast
-import fcntl
 import functools
 import hashlib
 import inspect
 import linecache
-import marshal
 import os
 import sys
 import types
@@ -22,6 +20,7 @@ from paddle.utils import gast
 
 from harness.errors import HarnessError
 from harness.paddle.compiled import line_marks
+from harness.paddle.compiled.cache import Module, cached
 from harness.paddle.environment import cache_folder
 from harness.patching import around
 
@@ -57,31 +56,25 @@ def _convert(original: Any, cache: Any, function: Any) -> Any:
 
 
 def _rewritten(function: Any, closure: tuple[str, ...], marked: bool, rewriter: Any) -> types.CodeType:
-    """The module that Paddle makes of a function's source. One rank works while the others wait."""
+    """The module that Paddle makes of a function's source."""
     settings = (paddle.framework.use_pir_api(), os.environ.get(_OPTIMISING))
     # Finding where a function ends takes longer than hashing its whole file.
     origin = function.__code__.co_filename
     source = (_file_digest(origin), function.__code__.co_firstlineno)
     key = hashlib.sha256(repr((_rewriter_digest(), settings, source, closure, marked)).encode()).hexdigest()
-    path = cache_folder() / "to_static" / f"{key[:32]}.py"
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with path.open("a+", encoding="utf-8") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        compiled = path.with_suffix(".code")
-        if not (compiled.exists() and path.stat().st_size):
-            tree = ast.parse(utils.func_to_source_code(function))
-            if _file_digest.__wrapped__(origin) != _file_digest(origin):
-                raise HarnessError(f"{origin} changed while the job ran: run it again")
-            tree = gast.ast_to_gast(tree if marked else line_marks.mark(tree))
-            tree = utils.wrap_as_closure(rewriter.get_static_ast(tree), list(closure))
-            text = line_marks.activate(utils._inject_import_statements() + utils.ast_to_source_code(tree))
-            file.truncate(0)
-            file.write(text)
-            file.flush()
-            draft = path.with_suffix(".draft")
-            draft.write_bytes(marshal.dumps(compile(text, path, "exec", dont_inherit=True)))
-            draft.replace(compiled)
-        code: types.CodeType = marshal.loads(compiled.read_bytes())
+
+    def build() -> Module:
+        tree = ast.parse(utils.func_to_source_code(function))
+        if _file_digest.__wrapped__(origin) != _file_digest(origin):
+            raise HarnessError(f"{origin} changed while the job ran: run it again")
+        tree = gast.ast_to_gast(tree if marked else line_marks.mark(tree))
+        tree = utils.wrap_as_closure(rewriter.get_static_ast(tree), list(closure))
+        text = line_marks.activate(utils._inject_import_statements() + utils.ast_to_source_code(tree))
+        return text, compile(text, f"<to_static {key[:32]}>", "exec", dont_inherit=True)
+
+    text, code = cached(cache_folder() / "to_static" / key[:32], build)
+    # Paddle reads the source again to rewrite the inner functions.
+    linecache.cache[code.co_filename] = (len(text), None, text.splitlines(keepends=True), code.co_filename)
     return code
 
 
@@ -93,8 +86,8 @@ def _file_digest(path: str) -> str:
 
 @functools.cache
 def _rewriter_digest() -> str:
-    """Covers all that shapes a copy besides its source: Paddle's rewriter, our marks, Python, the folder."""
-    digest = hashlib.sha256(f"{sys.version}{cache_folder()}".encode())
+    """Covers all that shapes a copy besides its source: Paddle's rewriter, our marks and Python."""
+    digest = hashlib.sha256(sys.version.encode())
     sources = [*Path(utils.__file__).parent.rglob("*.py"), *Path(gast.__file__).parent.glob("*.py")]
     for path in [*sorted(sources), Path(__file__), Path(line_marks.__file__)]:
         digest.update(path.read_bytes())
