@@ -46,6 +46,8 @@ def parallel_fields(rank: Rank) -> dict[str, Any]:
         "pipeline_parallel_degree": layout.pp,
         "virtual_pp_degree": layout.vpp,
         "sequence_parallel": layout.sp,
+        "sep_parallel_degree": layout.sep,
+        "context_parallel_degree": layout.cp,
     }
 
 

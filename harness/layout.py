@@ -12,10 +12,10 @@ from harness.errors import LayoutError
 Device = Literal["cpu", "gpu"]
 
 #: The dimensions that multiply into the world size, slowest first. This is fleet's default order.
-GRID = ("dp", "pp", "sharding", "tp")
+GRID = ("dp", "pp", "sharding", "sep", "cp", "tp")
 MAX_LAYOUT_RANKS = 4096
 
-_DEGREES = ("dp", "tp", "pp", "vpp", "sharding", "stage", "ep")
+_DEGREES = ("dp", "tp", "pp", "vpp", "sharding", "stage", "ep", "sep", "cp")
 _SWITCHES = ("sp", "pir")
 _WORD = re.compile(r"([a-z]+)([0-9]{0,9})")
 
@@ -33,6 +33,8 @@ class Layout:
     ep: int = 1
     sp: bool = False
     pir: bool = False
+    sep: int = 1
+    cp: int = 1
 
     def __post_init__(self) -> None:
         for word in _DEGREES:
@@ -48,8 +50,10 @@ class Layout:
             raise LayoutError("stage is sharding's stage, so it needs sharding2 or more")
         if self.dp % self.ep:
             raise LayoutError(f"ep regroups the dp ranks, so ep{self.ep} needs a multiple of it for dp")
+        if self.sep > 1 and self.cp > 1:
+            raise LayoutError("sep and cp both take fleet's sep dimension, so choose one")
         if self.world_size > MAX_LAYOUT_RANKS:
-            factors = " x ".join(f"{name}{getattr(self, name)}" for name in GRID)
+            factors = " x ".join(f"{name}{getattr(self, name)}" for name in GRID if getattr(self, name) > 1)
             raise LayoutError(f"{factors} is {self.world_size} ranks, and the limit is {MAX_LAYOUT_RANKS}")
 
     @classmethod
@@ -86,7 +90,7 @@ class Layout:
         return self.dp * self.sharding
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        """The position of a rank along dp, pp, sharding, tp and ep."""
+        """The position of a rank along each dimension of `GRID`, and along ep."""
         if not 0 <= rank < self.world_size:
             raise LayoutError(f"{self} has ranks 0 to {self.world_size - 1}, not {rank}")
         position = {}

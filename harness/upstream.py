@@ -23,6 +23,9 @@ class Bug:
     #: A part of the name of a tensor that the job must have.
     tensor: str = ""
 
+    def can_meet(self, layout: Layout) -> bool:
+        return self.silent_under is None or self.silent_under(layout)
+
 
 _FORWARD = r"first: +(\S*loss|kl) "
 BUGS = {
@@ -125,6 +128,19 @@ BUGS = {
         "distributed_dataloader crashes",
         r"'>=' not supported between .*'NoneType'.*dist_dataloader\.py",
         "passes DistDataLoader's arguments by keyword",
+    ),
+    "B60": Bug(
+        "segment parallelism exchanges the wrong tensors",
+        r"first: +loss |LossNan",
+        "swaps the two lists that sep's all-to-all is given",
+        lambda layout: layout.sep > 1,
+        overcorrects=True,
+    ),
+    "B61": Bug(
+        "fleet counts split weights once for each sep rank in the clipping norm",
+        r"first: +grad_norm ",
+        "sums the clipping norm over tp and pp, and not over sep",
+        lambda layout: layout.tp > 1 < layout.sep * layout.cp,
     ),
 }
 

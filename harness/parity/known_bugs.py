@@ -50,7 +50,7 @@ def check_with_workarounds(
     try:
         return attempt(bugs, rerun=False)
     except JobError as error:
-        _name(error, [name for name in with_symptom(str(error)) if not BUGS[name].silent_under], bugs)
+        _name(error, [name for name in with_symptom(str(error)) if BUGS[name].can_meet(layout)], bugs)
         raise
     except ParityError as error:
         failed = list(case.jobs)
@@ -80,7 +80,7 @@ def _suspects(error: ParityError, jobs: Sequence[JobResult], layout: Layout) -> 
     if judged and "accumulation" in read_trace(Path(judged.folder)).facts:
         for name, bug in ((name, BUGS[name]) for name in with_symptom(str(error))):
             has_tensor = any(bug.tensor in check.name for check in error.verdict.checks)
-            if bug.silent_under and bug.silent_under(layout) and has_tensor:
+            if bug.silent_under and bug.can_meet(layout) and has_tensor:
                 yield name
 
 

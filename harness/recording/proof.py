@@ -32,7 +32,7 @@ def unproven(layout: Layout, ranks: Sequence[Observation]) -> Iterator[str]:
     def varies(dimension: str, fact: Callable[[Observation], Hashable]) -> bool:
         return any(len({fact(ranks[at]) for at in group}) > 1 for group in set(grid.groups((dimension,))))
 
-    shards = [{ranks[at].inputs for at in group} for group in set(grid.groups(("pp", "tp")))]
+    shards = [{ranks[at].inputs for at in group} for group in set(grid.groups(("pp", "sep", "cp", "tp")))]
     if any(seen == {None} for seen in shards) and len(shards) > 1:
         yield "no data was seen to enter the model; call the watched layer or its sublayers with tensors"
     elif len(set(map(frozenset, shards))) < len(shards):
@@ -40,6 +40,9 @@ def unproven(layout: Layout, ranks: Sequence[Observation]) -> Iterator[str]:
             "data-parallel ranks gave the model the same batch; "
             "give each its own rows, with local_batch or shard_dataloader"
         )
+    for word in ("sep", "cp"):
+        if getattr(layout, word) > 1 and not varies(word, lambda rank: rank.inputs):
+            yield f"the {word} ranks gave the model the same tokens; give each its own part of the sequence"
     if layout.tp > 1 and not varies("tp", lambda rank: rank.held):
         yield "no weight is split over tp; use parallel layers, or give the model tensor_parallel_degree"
     if layout.sp and not any(rank.sequence_parallel for rank in ranks):

@@ -16,7 +16,11 @@ class Grid:
         # There are as many ranks as positions, so distinct positions fill the grid.
         for rank, together in enumerate(self.groups(())):
             if len(together) > 1:
-                where = ", ".join(f"{name}={self.coordinates[rank][name]}" for name in GRID)
+                where = ", ".join(
+                    f"{name}={at}"
+                    for name, at in self.coordinates[rank].items()
+                    if name in GRID and getattr(layout, name) > 1
+                )
                 raise HarnessError(
                     f"ranks {together[0]} and {together[1]} of {layout} both sit at {where}: "
                     "give each rank its own coordinates in rank.place"
@@ -41,6 +45,8 @@ class Grid:
 
 def position(layout: Layout, stated: Mapping[str, int]) -> dict[str, int]:
     """Check a rank's coordinates, and derive its place along ep from that along dp."""
+    # A trace from release 0.1.0 has no position along these two.
+    stated = {"sep": 0, "cp": 0, **stated} if layout.sep == layout.cp == 1 else stated
     for name in GRID:
         if stated.get(name) not in range(degree := getattr(layout, name)):
             raise HarnessError(f"{layout} has {name} positions 0 to {degree - 1}, not {stated.get(name)!r}")

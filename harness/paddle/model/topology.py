@@ -8,6 +8,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from harness.errors import HarnessError
+from harness.layout import Layout
 from harness.rank import Rank
 
 
@@ -23,6 +24,7 @@ def init_fleet(rank: Rank, **pipeline: Any) -> Any:
         "mp_degree": layout.tp,
         "pp_degree": layout.pp,
         "sharding_degree": layout.sharding,
+        "sep_degree": layout.sep * layout.cp,
     }
     strategy.pipeline_configs = pipeline
     fleet.init(is_collective=True, strategy=strategy)
@@ -31,19 +33,20 @@ def init_fleet(rank: Rank, **pipeline: Any) -> Any:
 
 
 def init_mesh(rank: Rank) -> Any:
-    """Set and return auto-parallel's global mesh: ``dp`` by ``mp``, after ``pp`` if there are stages."""
+    """Set and return auto-parallel's global mesh: ``dp`` by ``mp``, with ``pp`` and ``sep`` if used."""
     layout = rank.layout
     if layout.world_size > 1:
         dist.init_parallel_env()
-    grid = np.arange(layout.world_size).reshape(layout.dp, layout.pp, layout.sharding, layout.tp)
-    stages = grid.swapaxes(0, 1).reshape(layout.pp, layout.batch_shards, layout.tp)
-    mesh = (
-        dist.ProcessMesh(stages, ["pp", "dp", "mp"])
-        if layout.pp > 1
-        else dist.ProcessMesh(stages[0], ["dp", "mp"])
-    )
+    degrees = {name: n for name, n in _mesh_degrees(layout).items() if n > 1 or name in ("dp", "mp")}
+    grid = np.arange(layout.world_size).reshape(layout.dp, layout.pp, -1).swapaxes(0, 1)
+    mesh = dist.ProcessMesh(grid.reshape(*degrees.values()), list(degrees))
     fleet.auto.set_mesh(mesh)
     return mesh
+
+
+def _mesh_degrees(layout: Layout) -> dict[str, int]:
+    """The layout in Paddle's terms, where sharding is part of dp, and cp goes by the name of sep."""
+    return {"pp": layout.pp, "dp": layout.batch_shards, "sep": layout.sep * layout.cp, "mp": layout.tp}
 
 
 def hybrid_group() -> Any:
@@ -68,7 +71,7 @@ def mesh_position(mesh: Any) -> list[int]:
 def locate(rank: Rank) -> None:
     """Give a rank the coordinates that Paddle gave it, since a job may order its ranks in any way."""
     layout, mesh, hcg = rank.layout, fleet.auto.get_mesh(), hybrid_group()
-    if mesh is not None and set(mesh.dim_names) <= {"pp", "dp", "mp"}:
+    if mesh is not None and set(mesh.dim_names) <= {"pp", "dp", "sep", "mp"}:
         at = dict(zip(mesh.dim_names, mesh_position(mesh), strict=True))
         degrees = dict(zip(mesh.dim_names, mesh.shape, strict=True))
         if layout.pp > 1 and not layout.pir and rank.device == "cpu":
@@ -82,26 +85,29 @@ def locate(rank: Rank) -> None:
             "pp": hcg.get_stage_id(),
             "dp": hcg.get_data_parallel_rank() * sharding + hcg.get_sharding_parallel_rank(),
             "mp": hcg.get_model_parallel_rank(),
+            "sep": hcg.get_sep_parallel_rank(),
         }
         degrees = {
             "pp": hcg.get_pipe_parallel_world_size(),
             "dp": hcg.get_data_parallel_world_size() * sharding,
             "mp": hcg.get_model_parallel_world_size(),
+            "sep": hcg.get_sep_parallel_world_size(),
         }
     elif mesh is None and (
-        layout.tp * layout.pp > 1 or (layout.world_size > 1 and not dist.is_initialized())
+        layout.world_size > layout.batch_shards or (layout.world_size > 1 and not dist.is_initialized())
     ):
         raise HarnessError(f"the job did not set Paddle up for {layout}: call init_fleet or init_mesh first")
     else:
         return
-    for name, wanted in {"pp": layout.pp, "dp": layout.batch_shards, "mp": layout.tp}.items():
+    for name, wanted in _mesh_degrees(layout).items():
         if degrees.get(name, 1) != wanted:
             raise HarnessError(
                 f"the job set Paddle up with {name} degree {degrees.get(name, 1)}, where {layout} needs "
                 f"{wanted}; take the degrees from rank.layout"
             )
     dp, sharding = divmod(at.get("dp", 0), layout.sharding)
-    rank.place(dp=dp, sharding=sharding, pp=at.get("pp", 0), tp=at.get("mp", 0))
+    segment = {"cp" if layout.cp > 1 else "sep": at.get("sep", 0)}
+    rank.place(dp=dp, sharding=sharding, pp=at.get("pp", 0), tp=at.get("mp", 0), **segment)
 
 
 def local_batch(rank: Rank, batch: Any) -> Any:

@@ -41,7 +41,7 @@ class LayoutObserver:
         self._stage, self._sequence_parallel = 1, False
         self._depth, self._verified = 0, rank.world_size == 1
         self._hooks: list[Any] = []
-        if rank.layout.batch_shards > 1:
+        if rank.layout.batch_shards * rank.layout.sep * rank.layout.cp > 1:
             self._watch_inputs()
         if rank.layout.sp:
             self._watch_sequence()

@@ -41,6 +41,9 @@ def trainer_options(
     }
     if layout.sharding > 1:
         options |= {"sharding": f"stage{layout.stage}", "sharding_parallel_degree": layout.sharding}
+    for name, degree in (("sep_parallel_degree", layout.sep), ("context_parallel_degree", layout.cp)):
+        if degree > 1:
+            options[name] = degree
     if layout.ep > 1:
         options["use_expert_parallel"] = True
     if layout.pir or (auto_parallel and layout.world_size > 1):

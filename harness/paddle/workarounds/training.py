@@ -5,9 +5,10 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import hybrid_parallel_optimizer
 
 from harness.paddle.workarounds.registry import Application, workaround
-from harness.patching import around
+from harness.patching import around, replaced
 
 _TRAINERS = ("paddlenlp.trainer", "paddleformers.trainer")
 
@@ -67,3 +68,29 @@ def _pass_loader_arguments_by_keyword(fix: Application, _: Any) -> None:
             fix.note()
             arguments, keywords = (), dict(zip(names, arguments, strict=True))
         original(loader, *arguments, **keywords)
+
+
+@workaround("B60", "paddlenlp.transformers.segment_parallel_utils")
+def _swap_the_lists_of_all_to_all(fix: Application, module: Any) -> None:
+    all_to_all = dist.alltoall
+
+    def inputs_first(inputs: Any, outputs: Any, group: Any) -> Any:
+        fix.note()
+        return all_to_all(outputs, inputs, group)
+
+    @around(module, "_reshard_qkv")
+    def reshard(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        with replaced(dist, "alltoall", inputs_first):
+            return original(*arguments, **keywords)
+
+
+@workaround("B61", "paddle")
+def _leave_sep_out_of_the_norm(fix: Application, _: Any) -> None:
+    """With ``split_norm_comm`` the clip reduces over tp and then pp, not over a group that spans sep."""
+
+    @around(hybrid_parallel_optimizer.HybridParallelClipGrad, "_global_norm")
+    def reduce(original: Any, clip: Any, *norms: Any) -> Any:
+        if fix.rank.layout.tp > 1 < clip._hcg.get_sep_parallel_world_size() and not clip.split_norm_comm:
+            fix.note()
+            clip.split_norm_comm = True
+        return original(clip, *norms)

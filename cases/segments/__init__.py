@@ -1,0 +1,1 @@
+"""Long sequences cut over ranks: segment parallelism (sep) and context parallelism (cp)."""
