@@ -1,6 +1,6 @@
 """The hooks and fixtures that every pytest run loads, as ``pytest_multigpu.entry``.
 
-This module and `options` import the rest of the harness only once a test turns out to be a case.
+This module and the two that it needs import the rest of the harness only once a test turns out to be a case.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .options import add_options, read_options
+from .run_time_fixtures import all_fixtures
 
 if TYPE_CHECKING:
     from harness.parity import ParityResult
@@ -58,7 +59,7 @@ def parity(request: pytest.FixtureRequest) -> Callable[..., ParityResult]:
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     """A case is a test with the marker. A known bug, or one of our fixtures, implies the marker."""
-    fixtures = item._fixtureinfo.name2fixturedefs.values() if isinstance(item, pytest.Function) else ()
+    fixtures = all_fixtures(item) if isinstance(item, pytest.Function) else ()
     if item.get_closest_marker("multigpu_known_bug") or any(map(_reaches_our_fixture, fixtures)):
         item.add_marker("multigpu")
 

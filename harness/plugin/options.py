@@ -48,6 +48,11 @@ def add_options(parser: pytest.Parser) -> None:
         group.addoption(_flag(name), metavar=form, help=purpose)
         parser.addini(f"multigpu_{name}", purpose, _INI_TYPES.get(name, "string"), default=None)
     parser.addini("multigpu_allowed_skips", "patterns of test ids that may be skipped", type="linelist")
+    parser.addini(
+        "multigpu_parallel_target",
+        "the share of changed parallel statements that `multigpu gate` needs compared",
+        default="100%",
+    )
 
 
 def read_options(config: pytest.Config) -> Options:
