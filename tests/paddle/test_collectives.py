@@ -26,7 +26,8 @@ def start():
     return paddle, dist
 
 
-def reductions(paddle, dist, group, dtype, tensor):
+def reductions(paddle, dist, group, dtype):
+    tensor = paddle.to_tensor
     me, everyone = dist.get_rank(), np.stack([held(r, dtype) for r in group.ranks])
     for name, fold in FOLDS.items():
         if name == "AVG" and (len(group.ranks) == 3 or not dtype.startswith("float")):
@@ -45,7 +46,8 @@ def reductions(paddle, dist, group, dtype, tensor):
             same(x, share)
 
 
-def movements(paddle, dist, group, dtype, tensor):
+def movements(paddle, dist, group, dtype):
+    tensor = paddle.to_tensor
     me, root, count = dist.get_rank(), group.ranks[-1], group.nranks
     mine, everyone = held(me, dtype), [held(r, dtype) for r in group.ranks]
     dist.broadcast(x := tensor(mine), root, group)
@@ -83,21 +85,15 @@ def movements(paddle, dist, group, dtype, tensor):
 
 
 @pytest.mark.parametrize("calls", [reductions, movements])
-def test_every_dtype_group_and_memory_order(launch, calls):
+def test_every_dtype_and_group(launch, calls):
     def job(rank):
         paddle, dist = start()
-
-        def strided(array):
-            tensor = paddle.to_tensor(array.T.copy()).transpose([1, 0])
-            assert not tensor.is_contiguous() or 1 in array.shape
-            return tensor
 
         groups = [dist.new_group(ranks) for ranks in ([0, 1, 2, 3], [0, 2], [1, 3], [1, 2, 3])]
         mine = [group for group in groups if group.is_member()]
         for group in mine:
             for dtype in DTYPES:
-                calls(paddle, dist, group, dtype, paddle.to_tensor)
-            calls(paddle, dist, group, "float32", strided)
+                calls(paddle, dist, group, dtype)
         return len(mine)
 
     assert launch(job, "dp4") == [2, 3, 3, 3]

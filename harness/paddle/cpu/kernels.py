@@ -53,7 +53,8 @@ def _group(ring: int) -> Any:
 
 
 def _reduced(tensor: Tensor, group: Any, op: int = dist.ReduceOp.SUM) -> Tensor:
-    dist.all_reduce(tensor, op, group)
+    # Unlike a process group, an op takes a tensor with any strides.
+    dist.all_reduce(tensor := tensor.contiguous(), op, group)
     return tensor
 
 
@@ -62,7 +63,7 @@ class _Concat(PyLayer):  # type: ignore[misc]
     def forward(context: Any, x: Tensor, group: Any) -> Tensor:
         context.group = group
         parts: list[Tensor] = []
-        dist.all_gather(parts, x, group)
+        dist.all_gather(parts, x.contiguous(), group)
         return paddle.concat(parts, -1)
 
     @staticmethod

@@ -14,6 +14,7 @@ from harness.collectives.calls import CollectiveError
 from harness.collectives.operations import REDUCE_OPS, Array, Collectives, Sink
 from harness.collectives.transport import Task, Transport
 from harness.errors import HarnessError
+from harness.paddle.cpu.nccl_rules import check_arguments
 
 Tensor = Any
 Tensors = Tensor | Sequence[Tensor]
@@ -104,23 +105,28 @@ class ProcessGroup:
 
     @_blocking
     def all_reduce(self, tensor: Tensor, op: Any) -> Task:
+        check_arguments("all_reduce", tensor)
         return self.collectives.all_reduce(memory(tensor), REDUCE_OPS[int(op)], _into(tensor))
 
     @_blocking
     def reduce(self, tensor: Tensor, root: int, op: Any) -> Task:
+        check_arguments("reduce", tensor)
         return self.collectives.reduce(memory(tensor), root, REDUCE_OPS[int(op)], _into(tensor))
 
     @_blocking
     def reduce_scatter(self, out: Tensor, tensors: Tensors, op: Any) -> Task:
+        check_arguments("reduce_scatter", out, tensors)
         whole = np.stack(self._pieces(tensors)) if isinstance(tensors, Sequence) else memory(tensors)
         return self.collectives.reduce_scatter(whole, REDUCE_OPS[int(op)], _into(out))
 
     @_blocking
     def broadcast(self, tensor: Tensor, root: int) -> Task:
+        check_arguments("broadcast", tensor)
         return self.collectives.broadcast(memory(tensor), root, _into(tensor))
 
     @_blocking
     def all_gather_into_tensor(self, out: Tensors, tensor: Tensor) -> Task:
+        check_arguments("all_gather", out, tensor)
         return self.collectives.all_gather(memory(tensor), self._joined_into(out))
 
     def all_gather(self, first: Tensors, second: Tensor, sync_op: bool = False) -> Task:
@@ -130,9 +136,11 @@ class ProcessGroup:
 
     @_blocking
     def all_gather_partial(self, out: Tensor, tensor: Tensor, count: int, position: int) -> Task:
+        check_arguments("all_gather", out, tensor)
         return self.collectives.all_gather(_part(tensor, count, position), self._joined_into(out))
 
     def gather(self, tensor: Tensor, out: Tensors, root: int, sync_op: bool, on_calc_stream: bool) -> Task:
+        check_arguments("gather", out, tensor)
         task = self.collectives.gather(memory(tensor), root, self._joined_into(out))
         if sync_op:
             task.wait()
@@ -140,33 +148,40 @@ class ProcessGroup:
 
     @_blocking
     def scatter(self, out: Tensor, tensors: Tensors, root: int) -> Task:
+        check_arguments("scatter", out, tensors)
         pieces = self._pieces(tensors) if self._rank == root else []
         return self.collectives.scatter(memory(out), pieces, root, _into(out))
 
     @_blocking
     def all_to_all(self, out: Tensors, tensors: Tensors) -> Task:
+        check_arguments("all_to_all", out, tensors)
         return self.collectives.all_to_all(self._pieces(tensors), _each_into(self._pieces(out)))
 
     @_blocking
     def all_to_all_single(self, out: Tensor, tensor: Tensor, out_sizes: list[int], sizes: list[int]) -> Task:
+        check_arguments("all_to_all", out, tensor)
         return self.collectives.all_to_all(
             self._pieces(tensor, sizes), _each_into(self._pieces(out, out_sizes))
         )
 
     @_blocking
     def send(self, tensor: Tensor, peer: int) -> Task:
+        check_arguments("send", tensor)
         return self.collectives.send(memory(tensor), peer)
 
     @_blocking
     def recv(self, tensor: Tensor, peer: int) -> Task:
+        check_arguments("recv", tensor)
         return self.collectives.recv(memory(tensor), peer, _into(tensor))
 
     @_blocking
     def send_partial(self, tensor: Tensor, peer: int, count: int, position: int) -> Task:
+        check_arguments("send", tensor)
         return self.collectives.send(_part(tensor, count, position), peer)
 
     @_blocking
     def recv_partial(self, tensor: Tensor, peer: int, count: int, position: int) -> Task:
+        check_arguments("recv", tensor)
         part = _part(tensor, count, position)
         return self.collectives.recv(part, peer, functools.partial(_write, part))
 
@@ -214,6 +229,4 @@ class ProcessGroup:
 
 
 def _part(tensor: Tensor, count: int, position: int) -> Array:
-    if not tensor.is_contiguous():
-        raise CollectiveError("a partial send, receive or gather needs a contiguous tensor")
     return np.split(memory(tensor).reshape(-1), count)[position]
