@@ -19,7 +19,7 @@ GOOD = {
     "paddlepaddle": "3.3.1",
     "paddlenlp": "3.0.0b4",
     "aistudio-sdk": "0.2.6",
-    "datasets": "2.14.4",
+    "datasets": "3.6.0",
     "numpy": "1.26.4",
     "pyarrow": "20.0.0",
     "pip": "25.0",
@@ -57,7 +57,8 @@ def test_a_good_install_has_no_problem(changes):
         ({"paddleformers": "1.2.0"}, "an environment of its own", True),
         ({"aistudio-sdk": "0.3.8"}, "pip install 'aistudio-sdk==0.2.6'", True),
         ({"pyarrow": "21.0.0"}, "pip install 'pyarrow<21'", True),
-        ({"datasets": "4.0.0"}, "pip install 'datasets<4'", True),
+        ({"datasets": "4.0.0"}, "pip install 'datasets<4,>=2.21'", True),
+        ({"datasets": "2.14.4"}, "pip install 'datasets<4,>=2.21'", True),
         ({"numpy": "2.0.0"}, "pip install 'numpy<2'", True),
         ({"numpy": "2.0.0", "paddlenlp": "3.0.0b4.post20250825"}, "pip install 'numpy<2'", False),
         ({"pip": None}, "ensurepip", True),
@@ -84,6 +85,8 @@ def test_this_environment_passes_with_a_real_all_reduce(capsys):
     output = capsys.readouterr().out
     assert f"numpy {importlib.metadata.version('numpy')}\n" in output
     assert "backend   CPU ranks" in output
+    assert "ok        a matrix product on one rank" in output
+    assert "ok        paddlenlp loads a JSON data set" in output
     assert "ok        an all-reduce on two ranks\nresult    passed" in output
 
 
@@ -93,6 +96,21 @@ def test_a_wrong_sum_fails(capsys, monkeypatch):
     monkeypatch.setattr("harness.cli.doctor.find_spec", lambda name: name == "paddle" or None)
     assert main(["doctor", "--device=cpu"]) == 1
     assert "gave [1, 2], not [3, 3]" in capsys.readouterr().out
+
+
+@needs_paddle
+def test_a_loader_that_imports_but_cannot_read_json_fails(capsys, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import wrapt\n"
+        "@wrapt.when_imported('datasets.packaged_modules.json.json')\n"
+        "def take_no_options(module):\n"
+        "    module.JsonConfig.__init__ = lambda self: None\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert main(["doctor", "--device=cpu"]) == 1
+    output = capsys.readouterr().out
+    assert "ok        import paddlenlp.trainer" in output
+    assert "PROBLEM   paddlenlp loads a JSON data set: rank 0 of 1 raised TypeError" in output
 
 
 def test_one_gpu_is_listed_but_cannot_judge_two_ranks(capsys, monkeypatch):

@@ -15,7 +15,8 @@ from pathlib import Path
 from harness.cli import command_parser
 from harness.errors import HarnessError, JobError
 from harness.launch import NotEnoughDevices, devices
-from harness.paddle.setup.requirements import Problem, all_reduce, installed_versions, problems
+from harness.paddle.setup.requirements import Problem, installed_versions, problems
+from harness.paddle.setup.trial_jobs import all_reduce, matmul, read_json
 from harness.parity import Case, Runner
 from harness.parity.runner import Job
 from harness.rank import Rank
@@ -53,7 +54,10 @@ def main(arguments: list[str]) -> int:
 def _devices() -> Iterator[str]:
     yield f"CPU: {len(devices.cpu_slots())} ranks at once"
     try:
-        cards = [f"{gpu.uuid}: {gpu.name}, {gpu.memory / 2**30:.0f} GiB" for gpu in devices.visible_gpus()]
+        cards = [
+            f"{gpu.uuid}: {gpu.name}" + (f", {gpu.memory / 2**30:.0f} GiB" if gpu.memory else "")
+            for gpu in devices.visible_gpus()
+        ]
     except HarnessError as error:  # It is a problem only for a run that wants GPUs.
         cards = [f"GPUs unknown: {error}"]
     yield from cards or ["no GPU is visible"]
@@ -70,9 +74,14 @@ def _try_jobs(device: str) -> Iterator[Problem]:
         _say("backend", _BACKENDS[runner.device])
         with closing(runner):
             if paddle:
+                yield from _try(runner, "a matrix product on one rank", matmul, "single", [[7, 10, 15, 22]])
                 for package in filter(find_spec, ["paddlenlp", "paddleformers"]):
                     module = f"{package}.trainer"
                     yield from _try(runner, f"import {module}", partial(_load, module), "single", [module])
+                    reading = partial(read_json, package)
+                    yield from _try(
+                        runner, f"{package} loads a JSON data set", reading, "single", [["a", "b"]]
+                    )
                 yield from _try(runner, "an all-reduce on two ranks", all_reduce, "dp2", [3, 3])
             else:
                 yield from _try(runner, "two ranks without Paddle", attrgetter("index"), "dp2", [0, 1])

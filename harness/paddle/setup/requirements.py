@@ -1,7 +1,5 @@
 """The installs of Paddle and PaddleNLP that are known not to work. Importable without either."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import importlib.util
 import shlex
@@ -9,13 +7,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.version import Version
-
-if TYPE_CHECKING:
-    from harness.rank import Rank
 
 _GPU_SET_UP = "install paddlepaddle-gpu 3.x from Paddle's own index, as `make venv-gpu CUDA=cu126` does"
 
@@ -46,16 +41,6 @@ def problems(versions: Mapping[str, str]) -> Iterator[Problem]:
             shlex.join([sys.executable, "-m", "compileall", "-q", "-j0", *map(str, folders)]),
             fatal=False,
         )
-
-
-def all_reduce(rank: Rank) -> float:
-    """A job: the sum over all ranks of one more than their index."""
-    import paddle
-
-    paddle.distributed.init_parallel_env()
-    total = paddle.to_tensor([rank.index + 1.0])
-    paddle.distributed.all_reduce(total)
-    return float(total.item())
 
 
 def _paddle_problems(versions: Mapping[str, str]) -> Iterator[Problem]:
