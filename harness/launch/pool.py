@@ -114,7 +114,7 @@ class Pool:
 
         Only a running server knows which files its imports read, so several servers can have the same prefix.
         """
-        process = (sys.executable, os.geteuid(), sorted(os.sched_getaffinity(0)))
+        process = (sys.executable, os.geteuid(), _inherited_state())
         identity = (self._share, process, config, early_variables(context.environment))
         prefix = f"multigpu/server/{hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]}"
         with self._lock:
@@ -166,6 +166,14 @@ class Pool:
         with self._lock:
             if self._servers.get(address) is server:
                 self._servers.pop(address).close()
+
+
+def _inherited_state() -> object:
+    """What a server passes on to its ranks from the moment of its start: cores, umask and resource limits."""
+    umask = [
+        line for line in Path("/proc/self/status").read_bytes().splitlines() if line.startswith(b"Umask")
+    ]
+    return sorted(os.sched_getaffinity(0)), umask, Path("/proc/self/limits").read_bytes()
 
 
 def preload_error(text: str) -> JobError:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import all_suffixes
+from pathlib import Path
 from typing import Any
 
 from harness import log
@@ -92,7 +93,7 @@ def preload(config: ServerConfig, *, hooks_too: bool = True) -> Preloaded:
     began = time.time_ns()
     origins = _origins(None, context)  # Taken first, or a module that appears meanwhile would go unseen.
     gc.disable()  # Imports make little garbage, and looking for it takes a good part of their time.
-    with _variables_read() as read, _imports_missed() as missed:
+    with _variables_read() as read, _imports_missed() as missed, _data_files_read() as data:
         hooks: list[Hook] = []
         if hooks_too:
             hooks = pickle.loads(config.hooks)
@@ -108,7 +109,7 @@ def preload(config: ServerConfig, *, hooks_too: bool = True) -> Preloaded:
     files = (
         object.__getattribute__(m, "__dict__").get("__file__") for m in modules.values() if _is_module(m)
     )
-    stamps = {file: _stamp(file) for file in files if isinstance(file, str)}
+    stamps = {file: _stamp(file) for file in (*files, *data) if isinstance(file, str)}
     before, after = context.environment, dict(os.environ)
     kept = [position for position, entry in enumerate(sys.path) if entry in context.path] or [0]
     return Preloaded(
@@ -189,6 +190,27 @@ def _variables_read() -> Iterator[set[str]]:
         yield read
     finally:
         os.environ.__class__ = plain
+
+
+@contextmanager
+def _data_files_read() -> Iterator[set[str]]:
+    """Collect the files that Python code opens and never writes, apart from bytecode and the kernel's."""
+    read: set[str] = set()
+    written: set[str] = set()
+    watching = True
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if watching and event == "open" and not isinstance(arguments[0], int):
+            path = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100
+            if not path.endswith(".pyc") and not path.startswith(("/proc/", "/sys/", "/dev/")):
+                (written if arguments[2] & (os.O_WRONLY | os.O_RDWR) else read).add(path)
+
+    sys.addaudithook(audit)  # It cannot be removed.
+    try:
+        yield read
+    finally:
+        watching = False
+        read -= written | {path for path in read if Path(path).is_dir()}
 
 
 @contextmanager

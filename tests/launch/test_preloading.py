@@ -70,6 +70,25 @@ def test_the_next_job_finds_its_imports_done(warm, model, importers, monkeypatch
     assert warm(value) in ready
 
 
+def test_an_edit_to_a_data_file_that_an_import_read_is_seen(warm, model, tmp_path):
+    (settings := tmp_path / "settings.json").write_text("1")
+    model(f"VALUE = open('{settings}').read()")
+    assert warm(value) == "1"
+    settings.write_text("2")
+    assert warm(value) == "2"
+
+
+def test_ranks_get_the_umask_of_the_moment(warm, model):
+    model("")
+    before = os.umask(0o027)
+    try:
+        assert warm(lambda spec: os.umask(0)) == 0o027
+        os.umask(0o077)
+        assert warm(lambda spec: os.umask(0)) == 0o077
+    finally:
+        os.umask(before)
+
+
 def test_an_edit_is_seen_even_if_size_and_date_stay(warm, model, tmp_path):
     model("VALUE = 1")
     before = (tmp_path / "source/model.py").stat()
