@@ -9,6 +9,9 @@ from pathlib import Path
 
 from harness.errors import HarnessError
 
+#: What CPU ranks start with. They hold no lease on a card, and CUDA must not start before they are forked.
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+
 #: Ranks spend about half of their time waiting for each other.
 _RANKS_PER_CORE = 2
 #: With these, two cores take an 8-rank layout beside its two calibration jobs. If they took turns, a core
@@ -21,15 +24,15 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class NotEnoughDevices(HarnessError):
-    """A job needs more GPUs than this process can see."""
+    """A job needs more GPUs than this process can see, or newer ones."""
 
 
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
     name: str
-    #: In bytes.
-    memory: int
+    #: In bytes. NVML reports none for a card that shares the host's memory.
+    memory: int | None
 
 
 def visible_gpus() -> list[Gpu]:
@@ -47,7 +50,13 @@ def visible_gpus() -> list[Gpu]:
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+                memory = None
+                with suppress(
+                    pynvml.NVMLError_NotSupported,
+                    pynvml.NVMLError_NoPermission,
+                    pynvml.NVMLError_FunctionNotFound,
+                ):
+                    memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
                 cards.append(Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory))
             except pynvml.NVMLError_NoPermission:
                 pass  # A scheduler has fenced it off, and CUDA does not count it either.

@@ -103,12 +103,14 @@ class Launcher:
             raise HarnessError(f"a job's timeout is a positive number of seconds, not {timeout}")
         folder, packed = Path(folder).absolute(), _pack(job)
         context = Context.here(_merge([hook.import_environment(self.device) for hook in self._hooks]))
-        context = replace(context, path=import_path or context.path)
+        hidden = devices.NO_GPUS if self.device == "cpu" else {}
+        context = replace(context, environment=context.environment | hidden, path=import_path or context.path)
         candidates = self._candidates(world_size)
         pool = context.environment.get(leases.POOL_VARIABLE, "")
         count = min(world_size, len(candidates))  # On CPU, a job too big for the machine gets all of it.
         # The server is chosen last, as it may die or go out of date while the job waits for devices.
         with (
+            _passing_on_shortage(),
             self._in_flight() as config,
             leases.lease(candidates, count, pool, self._closed, on_wait) as lease,
             leases.hold_ports(1 + world_size) as ports,
@@ -158,6 +160,17 @@ class Launcher:
                 f"needs {world_size} GPU{'s' * (world_size > 1)}, and this machine has {len(gpus)}{within}"
             )
         return {gpu.uuid: gpu.uuid for gpu in gpus}
+
+
+@contextmanager
+def _passing_on_shortage() -> Iterator[None]:
+    """A rank may find that its card lacks what the job needs. To the caller, that is too few cards."""
+    try:
+        yield
+    except JobError as error:
+        if isinstance(error.exception, devices.NotEnoughDevices):
+            raise error.exception from None
+        raise
 
 
 def _merge(environments: list[dict[str, str]]) -> dict[str, str]:

@@ -55,6 +55,15 @@ def test_a_fenced_card_has_no_index_and_a_broken_one_keeps_its_own(see):
     assert see("1", cards) == []
 
 
+def test_a_card_whose_memory_is_unknown_is_still_a_card(see, monkeypatch):
+    def unsupported(_):
+        raise pynvml.NVMLError_NotSupported
+
+    see(None, ["GB10"])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", unsupported)
+    assert devices.visible_gpus() == [devices.Gpu(uuid_of(0), "GB10", None)]
+
+
 def test_an_index_among_unlike_cards_needs_a_stated_order(see, monkeypatch):
     cards = ["T400", "H100"]
     assert see(uuid_of(1), cards) == [1]

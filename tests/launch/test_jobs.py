@@ -55,6 +55,7 @@ def test_a_rank_sees_the_environment_folder_and_path_of_its_own_job(run, monkeyp
         monkeypatch.delenv(absent, raising=False)
         ((environment, *rest),) = run(look)
         assert rest == [str(folder), sys.path, name]
+        assert environment.pop("CUDA_VISIBLE_DEVICES") == ""
         assert {key for key, _ in environment.items() ^ os.environ.items()} == {"MULTIGPU_LEASE_POOL"}
 
 

@@ -10,25 +10,23 @@ import importlib.metadata
 import importlib.util
 import itertools
 import os
-import socket
 import sys
-import time
-from typing import Any
 
 import paddle
-from paddle.base import core
 
 from harness.errors import HarnessError
 from harness.layout import Device
 from harness.paddle.compiled import programs, rewriting, shortcuts
-from harness.patching import around, replace
+from harness.paddle.setup import own_device, stores
+from harness.patching import replace
 
 
 @functools.cache
 def install(device: Device) -> None:
     _check_release()
     _alias_checkpoint_modules()
-    _wait_for_the_store()
+    stores.install()
+    own_device.install(device)
     programs.install()
     rewriting.install()
     shortcuts.install()
@@ -65,19 +63,3 @@ def _alias_checkpoint_modules() -> None:
     if importlib.util.find_spec(old) is None:
         for module in ("", ".load_state_dict", ".metadata", ".utils"):
             sys.modules[old + module] = importlib.import_module(new + module)
-
-
-def _wait_for_the_store() -> None:
-    # A rank that connects before rank 0 listens sleeps for three seconds.
-    @around(core, "create_or_get_global_tcp_store")
-    def connect(create: Any) -> Any:
-        if paddle.distributed.get_rank() and "MASTER_PORT" in os.environ:
-            address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-            while not _listens(address):
-                time.sleep(0.002)
-        return create()
-
-
-def _listens(address: tuple[str, int]) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(address) == 0

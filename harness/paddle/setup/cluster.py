@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import psutil
 
 from harness.collectives import world
+from harness.launch.devices import NO_GPUS
 from harness.layout import Device
 from harness.paddle.environment import cache_folder, endpoints
 from harness.paddle.setup import rank_hook
@@ -43,10 +44,12 @@ def external_rank(member: ExternalRank, device: Device) -> Iterator[None]:
         defaults["GLOO_SOCKET_IFNAME"] = _interface(member.endpoints[member.index][0])
     if master := os.environ.get("PADDLE_MASTER"):
         defaults["MASTER_ADDR"], _, defaults["MASTER_PORT"] = master.rpartition(":")
-    os.environ.update(defaults | os.environ)
-    rank_hook.adapt_on_import(device)
+    os.environ.update(defaults | os.environ | (NO_GPUS if device == "cpu" else {}))
     several = device == "cpu" and len(member.endpoints) > 1
-    with world.joined_over_tcp(member.index, member.endpoints, _secret()) if several else nullcontext():
+    with (
+        rank_hook.running_on(device),
+        world.joined_over_tcp(member.index, member.endpoints, _secret()) if several else nullcontext(),
+    ):
         yield
 
 

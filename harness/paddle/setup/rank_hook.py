@@ -7,12 +7,14 @@ Paddle. In the rank it opens the CPU transport before the job, and waits for all
 import importlib
 import importlib.metadata
 import importlib.util
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from harness.collectives import world
+from harness.launch.devices import NotEnoughDevices
 from harness.launch.hooks import Hook, RankSpec
 from harness.layout import Device
 
@@ -29,7 +31,6 @@ PRELOAD = (
 
 _CPU = {
     "PADDLE_DISTRI_BACKEND": "gloo",
-    "GLOO_SOCKET_IFNAME": "lo",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
 }
@@ -61,6 +62,9 @@ class PaddleHook(Hook):
             # Paddle prefers these two, so a cluster's own values must not reach the rank.
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(spec.ports[0]),
+            # A cluster's own values would open these libraries' ports to the network.
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
             "PADDLE_CURRENT_ENDPOINT": endpoints[spec.index],
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
             **({"FLAGS_selected_gpus": str(spec.index)} if spec.device == "gpu" else {}),
@@ -80,21 +84,39 @@ class PaddleHook(Hook):
 
     @contextmanager
     def around(self, spec: RankSpec) -> Iterator[None]:
-        adapt_on_import(spec.device)
         with (
-            world.joined(spec.index, spec.world_size, spec.scratch) if spec.device == "cpu" else nullcontext()
+            running_on(spec.device),
+            world.joined(spec.index, spec.world_size, spec.scratch)
+            if spec.device == "cpu"
+            else nullcontext(),
         ):
             yield
+
+    def is_skip(self, error: BaseException) -> bool:
+        return isinstance(error, NotEnoughDevices)
 
     def diagnostics(self) -> str:
         return world.recent_calls()
 
 
-def adapt_on_import(device: Device) -> None:
-    """Adapt Paddle now if it is imported, and otherwise as soon as it is."""
+@contextmanager
+def running_on(device: Device) -> Iterator[None]:
+    """Adapt Paddle now, or as soon as it is imported. Check its device then, and again after the job."""
     import wrapt
 
-    wrapt.register_post_import_hook(lambda _: _adapt(device), "paddle")
+    def check(*, after_job: bool) -> None:
+        from harness.paddle.setup import own_device
+
+        own_device.check(device, after_job=after_job)
+
+    def on_import(_: object) -> None:
+        _adapt(device)
+        check(after_job=False)
+
+    wrapt.register_post_import_hook(on_import, "paddle")
+    yield
+    if "paddle" in sys.modules:
+        check(after_job=True)
 
 
 def _adapt(device: Device) -> None:
