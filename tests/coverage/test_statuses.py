@@ -3,13 +3,13 @@
 from decimal import Decimal
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.coverage.patch.lines import Branches, FileCoverage, Totals, spans
 from harness.coverage.patch.patterns import Fix, Paths
 from harness.coverage.patch.settings import parse_settings
+from harness.coverage.patch.yaml_file import load_yaml
 from harness.errors import HarnessError
 from tests.coverage.repository import statements
 
@@ -127,10 +127,11 @@ def test_rounding(rounding, shown):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (
-            "coverage: {status: {patch: {default: , target: 80%}}}",
-            "patch.target` stands where.*under `default:`",
-        ),
+        ("coverage: {status: {patch: {default: {target: 1}, target: 2}}}", "patch.target` stands where"),
+        ("coverage: {patch: {default: {target: 80}}}", "coverage.patch` is no Codecov setting in this place"),
+        ("ignore: [a]\ncomment: off\nignore: [b]", "`ignore` is on line 1 and again on line 3"),
+        (status("patch", "target: 80, target: 0"), "`target` is on line 1 and again"),
+        ("ignore: !include other.yml", "YAML tag !include"),
         (status("patch", "treshold: 1"), "default.treshold` is no Codecov setting: did you mean `threshold`"),
         ("coverge: {}", "did you mean `coverage`"),
         (status("patch", "target: lots"), "default.target` is lots"),
@@ -138,12 +139,7 @@ def test_rounding(rounding, shown):
         (status("patch", "target: .nan"), "from 0 to 100"),
         (status("patch", "informational: maybe"), "informational` is maybe"),
         (status("patch", "flags: [unit]"), "default.flags` would change the verdict"),
-        (status("patch", "branches: [main]"), "default.branches` would change"),
-        (status("project", "removed_code_behavior: removals_only"), "removed_code_behavior` would change"),
-        ("coverage: {status: {changes: true}}", "status.changes` would change"),
-        ("flags: {unit: {carryforward: true}}", "flags.unit.carryforward` would change"),
-        ("flag_management: {default_rules: {statuses: [{type: patch}]}}", "default_rules.statuses` would"),
-        ("ignore: ['(.*']", r"ignore\[0\]` is no valid pattern"),
+        ("ignore: ['[z-a]/*']", r"ignore\[0\]` is no valid pattern"),
         ("fixes: [a]", "before/::after/"),
         ("coverage: {status: {patch: 80}}", "status.patch` must hold"),
         ("[a]", "the file must hold"),
@@ -151,12 +147,52 @@ def test_rounding(rounding, shown):
 )
 def test_refused_by_name(settings, message):
     with pytest.raises(HarnessError, match=message):
-        parse_settings(yaml.safe_load(settings))
+        parse_settings(load_yaml(settings.encode()))
+
+
+TARGET = status("patch", "target: 80")
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [
+        (status("patch", "target: 80, branches: [main]"), "default.branches` is left out"),
+        (status("patch", "target: 80, against: parent"), "default.against` is no Codecov setting"),
+        (status("patch", "target: 80, removed_code_behavior: removals_only"), "is read as `off`"),
+        (status("patch", "target: 80, flags: [a]") + "\nflags: {a: {paths: [pkg/]}}", "by paths alone"),
+        (TARGET.replace("project: off", "changes: true"), "status.changes` is left to Codecov"),
+        (TARGET.replace("{target: 80}", ", target: 80"), "read as if it were indented under `default:`"),
+        (f"{TARGET}\nflags: {{unit: {{carryforward: true}}}}", "flags.unit` chooses among uploads"),
+        (f"{TARGET}\nflag_management: {{default_rules: {{statuses: [{{type: patch}}]}}}}", "judge uploads"),
+        (f"{TARGET}\ncodecov:\n  ci:\n    - !appveyor\nignore:\n  -\n", ""),
+    ],
+)
+def test_what_cannot_change_the_verdict_is_noted(judge, settings, note):
+    ran = judge(settings, base=False)
+    assert (ran.status, ran.statuses["patch"], note in " ".join(ran.json["notes"])) == (1, False, True)
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "expected", "note"),
+    [
+        (TARGET, f"{TARGET}\nignore: [pkg/new]", 1, "changes codecov.yml (`ignore`)"),
+        (TARGET, None, 1, "patch from 80% to auto"),
+        (TARGET, status("patch", "target: 80, informational: yes"), 1, "to 80%, informational"),
+        (TARGET, "coverage: [", 2, "not valid YAML"),
+        ("coverage: [", TARGET, 1, "the base's codecov.yml cannot be read"),
+        (None, TARGET, 1, "the base has no codecov.yml"),
+    ],
+)
+def test_the_settings_are_the_base_s(repository, base, head, expected, note):
+    files = {"pkg/old.py": statements(1)} | ({"codecov.yml": base} if base else {})
+    repository.pull_request(files, {"pkg/new.py": statements(4, "y"), "codecov.yml": head})
+    ran = repository.judge({"pkg/old.py": "h", "pkg/new.py": "hhhm"})
+    assert (ran.status, note in ran.comment) == (expected, True)
 
 
 def test_broken_yaml_is_exit_2(judge):
     ran = judge("coverage: [")
-    assert (ran.status, "codecov.yml is not valid YAML" in ran.output) == (2, True)
+    assert (ran.status, "codecov.yml: it is not valid YAML" in ran.output) == (2, True)
 
 
 KEYS = (
@@ -191,7 +227,12 @@ def test_any_document_is_read_or_refused(document, place):
         ("pkg/*", "pkg/a.py", "pkg/a/b.py"),
         ("pkg/**", "pkg/a/b.py", "a/pkg/b.py"),
         ("pkg/.*_pb2", "pkg/a/b_pb2.py", "pkg/b.py"),
-        ("a+b/[xy].py", "a+b/x.py", "aab/x.py"),
+        ("a+b/*[xy].py", "a+b/x.py", "aab/x.py"),
+        ("pkg/v[12]", "pkg/v1/a.py", "pkg/v3/a.py"),
+        ("pkg/(a|b)/", "pkg/b/c.py", "pkg/c/b.py"),
+        ("pkg/[a-c]*/x", "pkg/abc/x.py", "pkg/ad/x.py"),
+        ("^pkg/a.py$", "pkg/a.py", "pkg/a.pyi"),
+        ("pkg/(old", "pkg/(old/a.py", "pkg/old/a.py"),
         ("!pkg/a pkg", "pkg/b.py", "pkg/a.py"),
         ("!pkg", "b.py", "pkg/a.py"),
     ],

@@ -6,18 +6,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from harness.coverage.patch.base_settings import codecov_settings, coverage_settings
 from harness.coverage.patch.checkout import Change, Checkout
 from harness.coverage.patch.lines import FileCoverage, Report, Totals
 from harness.coverage.patch.reports import LazyReport, add_up, other_copies, read_base
-from harness.coverage.patch.scope import expected_in_report, locate, locate_all
-from harness.coverage.patch.settings import Kind, Settings, load_settings
-from harness.coverage.patch.source import Outline, project_at
+from harness.coverage.patch.rules import Kind
+from harness.coverage.patch.scope import expected_in_report, locate, locate_all, packages
+from harness.coverage.patch.settings import Settings, load_settings
+from harness.coverage.patch.source import Outline, Project, project_at
 from harness.coverage.patch.statuses import Reports, Status, evaluate
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """What a verdict is held against. It is settled first, so that a mistake in it costs no test run."""
+    """What a patch is judged by. It is read before any test runs, so that a mistake in it shows early."""
 
     checkout: Checkout
     settings: Settings
@@ -26,6 +28,9 @@ class Criteria:
     fork: str
     #: The folders and files that a report must cover, when the user or coverage.py's settings name them.
     sources: Sequence[str]
+    #: coverage.py's settings at `fork`, unless they cannot be read.
+    base_project: Project | None
+    notes: Sequence[str] = ()
     base_report: Report | None = None
     base_behind: int = 0
 
@@ -35,9 +40,19 @@ class Criteria:
     ) -> Criteria:
         checkout = Checkout.around(Path.cwd())
         fork = checkout.merge_base(base)
-        settings = load_settings(checkout.root, config)
+        settings = (
+            load_settings(config)
+            if config
+            else codecov_settings(checkout, fork, has_base_report=base_report is not None)
+        )
+        project, notes = coverage_settings(checkout, fork)
+        places = (
+            locate_all(sources, checkout)
+            if sources
+            else _configured_sources(checkout, project or project_at(checkout.root))
+        )
         report, behind = read_base(base_report, checkout, fork, settings) if base_report else (None, 0)
-        return cls(checkout, settings, base, fork, named_sources(sources, checkout), report, behind)
+        return cls(checkout, settings, base, fork, places, project, [*settings.notes, *notes], report, behind)
 
     def only(self, *kinds: Kind) -> Criteria:
         """With the statuses of every other kind switched off."""
@@ -45,12 +60,13 @@ class Criteria:
         return replace(self, settings=replace(self.settings, rules=rules))
 
 
-def named_sources(sources: Sequence[str], checkout: Checkout) -> list[str]:
-    """Those on the command line, or else those of coverage.py's settings that are in the checkout."""
-    if sources:
-        return locate_all(sources, checkout)
-    places = (locate(source, checkout) for source in project_at(checkout.root).sources)
-    return [place for place in places if place is not None]
+def _configured_sources(checkout: Checkout, base: Project) -> list[str]:
+    """The sources in coverage.py's settings. A patch can add to the base's, but cannot take one away."""
+    before, after = (
+        {place for source in project.sources if (place := locate(source, checkout)) is not None}
+        for project in (base, project_at(checkout.root))
+    )
+    return sorted(after if before == after else after.union(before or packages(checkout)))
 
 
 @dataclass(frozen=True)
@@ -152,6 +168,7 @@ def _absent(outlines: Mapping[str, Outline | None], added: Mapping[str, frozense
 
 
 def _notes(criteria: Criteria, changes: Collection[Change], unmeasured: Sequence[str]) -> Iterator[str]:
+    yield from criteria.notes
     if not changes:
         yield f"no source file differs from {criteria.base}"
     if not criteria.settings.rules:

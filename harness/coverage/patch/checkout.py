@@ -90,11 +90,26 @@ class Checkout:
             GIT_INDEX_FILE=index,
         )
 
-    def trailers(self, since: str, key: str) -> list[str]:
-        """The values of a trailer in the messages of the commits after `since`."""
+    def text_at(self, commit: str, path: str) -> bytes:
+        return _git(self.root, "cat-file", "blob", f"{commit}:{path}")
+
+    def differing(self, commit: str) -> frozenset[str]:
+        """The tracked files, of any type, that are not as they were at `commit`."""
+        return _names(self.root, "diff", "--name-only", "--no-renames", "--no-relative", "-z", commit, "--")
+
+    def untracked(self) -> frozenset[str]:
+        return _names(self.root, "ls-files", "-z", "--others", "--exclude-standard")
+
+    def trailers(self, since: str, key: str) -> list[tuple[str, str]]:
+        """The commit and the value of each such trailer in the commits after `since`, newest first."""
         form = f"--format=%(trailers:key={key},valueonly,unfold)"
-        lines = _line(self.root, "rev-list", form, f"{since}..{self.head}").splitlines()
-        return [line for line in lines if line and not re.fullmatch(r"commit [0-9a-f]{40,}", line)]
+        found, commit = [], ""
+        for line in _line(self.root, "rev-list", "--topo-order", form, f"{since}..{self.head}").splitlines():
+            if re.fullmatch(r"commit [0-9a-f]{40,}", line):
+                commit = line.removeprefix("commit ")
+            elif line:
+                found.append((commit, line))
+        return found
 
     def commits_between(self, old: str, new: str) -> int:
         """How far `old` is behind `new`; 0 when git does not know `old`."""

@@ -1,4 +1,8 @@
-"""Codecov's path patterns, which are neither fnmatch nor gitignore."""
+"""Codecov's path patterns, which are neither fnmatch nor gitignore.
+
+There are three kinds. A glob has to match the whole path, and a regular expression its start. A prefix is
+matched as a regular expression too, so ``pkg/v[12]`` and ``pkg/(a|b)/`` both choose between two folders.
+"""
 
 from __future__ import annotations
 
@@ -55,9 +59,14 @@ def _compile(text: str) -> re.Pattern[str]:
 
 
 def _is_regex(text: str) -> bool:
-    return (
-        (".*" in text and "**" not in text and "/*" not in text) or text.startswith("^") or text.endswith("$")
-    )
+    """A star makes a glob, unless the pattern has ``.*`` or ``]*`` and neither ``**`` nor ``/*``."""
+    if "*" in text and (re.search(r"[*/]\*", text) or not re.search(r"[].]\*", text)):
+        return False
+    try:
+        re.compile(text)
+    except re.error:
+        return False
+    return True
 
 
 def _expression(text: str) -> str:

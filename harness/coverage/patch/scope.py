@@ -34,9 +34,14 @@ def locate_all(sources: Iterable[str], checkout: Checkout) -> list[str]:
 
 
 def packages(checkout: Checkout) -> list[str]:
-    """The checkout's top-level packages, but for its tests."""
+    """The checkout's top-level packages, without its tests."""
     inits = (path for path in checkout.files if re.fullmatch(r"(src/)?[^/]+/__init__\.py", path))
-    return sorted(posixpath.dirname(path) for path in inits if not _NOT_PRODUCT.fullmatch(path))
+    return sorted(posixpath.dirname(path) for path in inits if is_product(path))
+
+
+def is_product(path: str) -> bool:
+    """Whether a file is neither a test nor a build script."""
+    return not _NOT_PRODUCT.fullmatch(path)
 
 
 def under(path: str, places: Iterable[str]) -> bool:
@@ -46,11 +51,11 @@ def under(path: str, places: Iterable[str]) -> bool:
 def expected_in_report(
     paths: Iterable[str], sources: Collection[str], reported: Iterable[str], checkout: Checkout
 ) -> set[str]:
-    """Without `sources`, the packages and whatever lies beside a reported file count, but for tests."""
+    """Without `sources`, the packages and the top folders of reported files count, without their tests."""
     if sources:
         return {path for path in paths if under(path, sources)}
     tops = {_top(path) for path in (*reported, *(f"{package}/" for package in packages(checkout)))}
-    return {path for path in paths if _top(path) in tops and not _NOT_PRODUCT.fullmatch(path)}
+    return {path for path in paths if _top(path) in tops and is_product(path)}
 
 
 def _top(path: str) -> str:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from harness.coverage.patch.lines import Report, Totals
-from harness.coverage.patch.settings import Rule, Settings
+from harness.coverage.patch.rules import Rule
+from harness.coverage.patch.settings import Settings
 
 #: How far a project may still drop once the deleted lines are out of its base.
 _FORGIVEN = Decimal("0.005")
