@@ -10,15 +10,22 @@ import pytest
 
 from harness.cli import command_parser
 from harness.cli.delivery import add_verdict_options, deliver, split_passed_on
+from harness.coverage.parallel.status import ParallelPatch
 from harness.coverage.patch.assessment import Criteria
+from harness.coverage.patch.checkout import Checkout
 from harness.coverage.patch.reports import open_reports
-from harness.gate.against import base_commit
+from harness.errors import HarnessError
+from harness.gate.against import base_commits
 from harness.gate.decide import decide, decide_cases
+from harness.gate.evidence import FILE_NAME as EVIDENCE
 from harness.gate.evidence import Evidence, after, read_earlier, read_shards, write_evidence
 from harness.gate.gather import gather
-from harness.gate.outputs import forget_last_run, write_reports
+from harness.gate.outputs import remove_last_evidence, report_files, write_reports
 from harness.gate.plan import plan_runs
 from harness.gate.protocol import Shard
+from harness.gate.pytest_process import signals_as_errors
+from harness.gate.pytest_settings import PytestSettings
+from harness.gate.snapshot import take_snapshot
 from harness.gate.target import Target
 from harness.parity.folders import make_report_folder
 from harness.report.summary import Summary
@@ -31,50 +38,85 @@ multigpu gate --base origin/main -- tests/parallel -k tp2 --multigpu-device=cpu"
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     folder = options.output
-    make_report_folder(folder)
     found = Results(exit_status=int(pytest.ExitCode.NO_TESTS_COLLECTED))
 
     def reach() -> Summary:
         nonlocal found
-        # The last run's files may be this one's input, so they go only once all input is read.
-        try:
-            criteria = Criteria.resolve(options.base, options.base_report, options.config, options.source)
-            if options.cases_only:
-                criteria = criteria.only()
-            target = Target.of(
-                criteria.checkout, criteria.sources, criteria.fork if options.against_base else None
-            )
-            others = open_reports(options.with_report, criteria.checkout, criteria.settings)
-            merged = read_shards(options.merge, target.stamp) if options.merge else None
-            earlier = read_earlier(folder, target.stamp, options.shard or Shard()) if options.failed else None
-        finally:
-            forget_last_run(folder)
-        evidence = merged or _run_cases(options, target, earlier)
-        found = evidence.results
-        write_evidence(folder, evidence)
-        if options.shard:
-            return decide_cases(evidence)
-        return decide(criteria, target, evidence, others)
+        with signals_as_errors():
+            summary, found = _gate(options)
+        return summary
+
+    def write_files(summary: Summary) -> None:
+        make_report_folder(folder)
+        write_reports(folder, summary, found)
 
     return deliver(
         reach,
         [folder / "verdict.json", options.json],
         [folder / "comment.md", options.markdown],
-        also=lambda summary: write_reports(folder, summary, found),
+        also=write_files,
+        old_files=[file for file in report_files(folder) if not _is_input(file, options)],
         shard=options.shard and str(options.shard),
     )
 
 
-def _run_cases(options: argparse.Namespace, target: Target, earlier: Evidence | str | None) -> Evidence:
-    runs, shard = plan_runs(target.checkout, options.pytest_args), options.shard or Shard()
+def _is_input(file: Path, options: argparse.Namespace) -> bool:
+    if file.suffix == ".xml":
+        return file.resolve() in (
+            each.resolve() for each in (options.base_report, *options.with_report) if each
+        )
+    return file.name == EVIDENCE and bool(options.failed or options.merge)
+
+
+def _gate(options: argparse.Namespace) -> tuple[Summary, Results]:
+    folder, shard = options.output, options.shard or Shard()
+    # The last run's files may be this one's input, so they go only once all input is read.
+    try:
+        criteria = Criteria.resolve(options.base, options.base_report, options.config, options.source)
+        if options.cases_only:
+            criteria = criteria.only()
+        checkout, patch = criteria.checkout, ParallelPatch.of(criteria)
+        target = Target.of(
+            checkout, criteria.sources, criteria.fork if options.against_base else None, patch.files
+        )
+        settings = PytestSettings.read(checkout, criteria.fork, options.pytest_args)
+        others = open_reports(options.with_report, checkout, criteria.settings)
+        merged = read_shards(options.merge, target.stamp) if options.merge else None
+        snapshot = {} if merged else _snapshot(options, checkout, settings)
+        earlier = read_earlier(folder, target.stamp, shard, snapshot) if options.failed else None
+    finally:
+        remove_last_evidence(folder)
+    evidence = merged or replace(_run_cases(options, target, settings, earlier), snapshot=snapshot)
+    write_evidence(folder, evidence)
+    parallel_target = None if options.cases_only else settings.parallel_target
+    try:
+        summary = (
+            decide_cases(evidence)
+            if options.shard
+            else decide(patch, parallel_target, target, evidence, others)
+        )
+    except HarnessError as error:
+        summary = replace(decide_cases(evidence), exit_status=2, problems=[str(error)])
+    return replace(summary, notes=[*settings.notes, *summary.notes]), evidence.results
+
+
+def _snapshot(options: argparse.Namespace, checkout: Checkout, settings: PytestSettings) -> dict[str, str]:
+    outputs = [options.output, options.json, options.markdown, options.base_report, *options.with_report]
+    return take_snapshot(checkout, list(filter(None, outputs)), [*settings.job_options, *options.accept])
+
+
+def _run_cases(
+    options: argparse.Namespace, target: Target, settings: PytestSettings, earlier: Evidence | str | None
+) -> Evidence:
+    target.require_our_harness()
+    runs, shard = plan_runs(target.checkout, options.pytest_args, settings), options.shard or Shard()
     settled = earlier.settled if isinstance(earlier, Evidence) else set()
-    with base_commit(target, options.accept) as base:
-        evidence = gather(target, runs, options.output, shard, settled, base)
+    with base_commits(target, options.accept) as bases:
+        evidence = gather(target, runs, settings, options.output, shard, settled, bases)
     if isinstance(earlier, Evidence):
         return after(earlier, evidence)
-    if earlier:
-        return replace(evidence, notes=(f"every case ran, as the last attempt is of no use: {earlier}",))
-    return evidence
+    notes = [f"every case ran, as the last attempt is of no use: {earlier}"] if earlier else []
+    return replace(evidence, notes=(*evidence.notes, *notes))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -95,7 +137,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="DIR",
         help="the folder for every report and log (default: .multigpu)",
     )
-    add("--cases-only", action="store_true", help="report coverage, but leave its statuses to another job")
+    add("--cases-only", action="store_true", help="report coverage, but leave all statuses to another job")
     add("--against-base", action="store_true", help="also compare each case's single card with the base's")
     add(
         "--accept",
@@ -104,7 +146,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="TESTS",
         help="test ids that may differ from the base",
     )
-    add("--failed", action="store_true", help="keep what the last attempt on this code settled; run the rest")
+    add("--failed", action="store_true", help="keep the passes of the last attempt, if no file has changed")
     add("--shard", type=_shard, metavar="I/N", help="run one part of the cases, to be judged by --merge")
     add("--merge", metavar="DIR", help="run nothing, and judge the shards in these folders", **files)
     options = parser.parse_args(own, argparse.Namespace(pytest_args=for_pytest))

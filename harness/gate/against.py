@@ -1,21 +1,29 @@
-"""What ``--against-base`` needs: the base's files, and the changes of results that the patch declares."""
+"""What ``--against-base`` needs: the base's files, and the changes of results that the patch declares.
 
-import tempfile
+A trailer accepts the results of its own commit. Once anything has changed after that commit, the tests that
+it names are compared with that commit instead of the base, so it cannot cover a later change.
+"""
+
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
+from harness.coverage.patch.base_settings import exported
 from harness.gate.target import Target
 from harness.parity.base_commit import TRAILER, BaseCommit
 
 
 @contextmanager
-def base_commit(target: Target, accepted: Sequence[str]) -> Iterator[BaseCommit | None]:
-    checkout, commit = target.checkout, target.stamp.against
-    if commit is None:
-        yield None
+def base_commits(target: Target, accepted: Sequence[str]) -> Iterator[tuple[BaseCommit, ...]]:
+    """The merge base, then each earlier commit that accepts tests, newest first."""
+    checkout, fork = target.checkout, target.stamp.against
+    if fork is None:
+        yield ()
         return
-    with tempfile.TemporaryDirectory(prefix="multigpu-base-") as folder:
-        checkout.export(commit, checkout.files_at(commit), Path(folder))
-        patterns = (*accepted, *checkout.trailers(commit, TRAILER))
-        yield BaseCommit(commit, str(checkout.root.resolve()), folder, patterns)
+    patterns = {fork: list(accepted)}
+    for commit, pattern in checkout.trailers(fork, TRAILER):
+        changed = checkout.differing(commit) or any(path.endswith(".py") for path in checkout.untracked())
+        patterns.setdefault(commit if changed else fork, []).append(pattern)
+    with ExitStack() as stack:
+        folders = {c: stack.enter_context(exported(checkout, c, checkout.files_at(c))) for c in patterns}
+        root = str(checkout.root.resolve())
+        yield tuple(BaseCommit(c, root, str(folder), tuple(patterns[c])) for c, folder in folders.items())

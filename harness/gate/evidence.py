@@ -1,4 +1,4 @@
-"""All that a gate run found before it judged, in a file from which shards and later attempts carry on."""
+"""All that a gate run found before it judged, in the file that ``--merge`` and ``--failed`` read."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,12 @@ from pathlib import Path
 
 from harness import results, stored
 from harness.coverage.data import Executed, encode, union
+from harness.coverage.parallel.nearest import JobLines
 from harness.errors import HarnessError
 from harness.gate.protocol import Place, Shard
+from harness.gate.snapshot import first_change
 from harness.gate.target import Stamp
-from harness.results import CaseResult, Results
+from harness.results import CaseResult, JobResult, Results
 
 FORMAT, VERSION = "multigpu-evidence", 1
 FILE_NAME = "evidence.json"
@@ -29,9 +31,12 @@ class Evidence:
     compared: dict[str, str] = field(default_factory=dict)
     #: For each case that lost any, the ranks whose coverage is missing or damaged.
     gaps: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    #: What spoils the run as a whole.
+    #: Why the run as a whole cannot be judged.
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    jobs: tuple[JobLines, ...] = ()
+    #: What `take_snapshot` gave before the cases ran. The first release stored none.
+    snapshot: dict[str, str] | None = None
 
     @property
     def settled(self) -> set[str]:
@@ -42,10 +47,17 @@ class Evidence:
 
 
 def is_undeclared_skip(case: CaseResult) -> bool:
-    """An xfail that never started a job has checked no more than a skip."""
-    if case.outcome == "xfailed":
-        return not (case.known_bug or case.jobs)
-    return case.outcome == "skipped" and not case.declared_skip
+    return is_skip(case) and not case.declared_skip
+
+
+def is_skip(case: CaseResult) -> bool:
+    """A plain xfail passes whatever goes wrong, so it checks no more than a skip."""
+    return case.outcome == "skipped" or (case.outcome == "xfailed" and not case.known_bug)
+
+
+def is_passing_comparison(case: CaseResult, job: JobResult) -> bool:
+    """Whether a job of several ranks matched its baseline, in a case that passed."""
+    return case.outcome == "passed" and job.world_size > 1 and job.verdict is not None and job.verdict.passed
 
 
 def as_text(files: Mapping[str, Executed]) -> dict[str, str]:
@@ -69,6 +81,7 @@ def add(parts: Sequence[Evidence]) -> Evidence:
         {id_: ranks for part in parts for id_, ranks in part.gaps.items()},
         tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
         tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+        tuple(job for part in parts for job in part.jobs),
     )
 
 
@@ -81,6 +94,7 @@ def after(earlier: Evidence, attempt: Evidence) -> Evidence:
         earlier,
         results=replace(earlier.results, cases=kept, exit_status=int(any(case.failed for case in kept))),
         gaps={id_: ranks for id_, ranks in earlier.gaps.items() if id_ not in again},
+        jobs=tuple(job for job in earlier.jobs if job.case not in again),
         notes=(*earlier.notes, *(f"{id_} failed in an earlier attempt on the same code" for id_ in failed)),
     )
     return add([rest, attempt])
@@ -90,14 +104,20 @@ def write_evidence(folder: Path, evidence: Evidence) -> None:
     stored.write(folder / FILE_NAME, evidence, FORMAT, VERSION)
 
 
-def read_earlier(folder: Path, stamp: Stamp, shard: Shard) -> Evidence | str:
-    """The last attempt, or why this one cannot carry on from it."""
+def read_earlier(folder: Path, stamp: Stamp, shard: Shard, snapshot: Mapping[str, str]) -> Evidence | str:
+    """The last attempt, or why this one cannot reuse it."""
     if not (folder / FILE_NAME).is_file():
         return f"there is none in {folder}"
-    earlier = stored.read(folder / FILE_NAME, Evidence, FORMAT, VERSION)
+    try:
+        earlier = stored.read(folder / FILE_NAME, Evidence, FORMAT, VERSION)
+    except HarnessError as error:
+        return str(error)
     if earlier.problems or earlier.shards != (shard,):
         return "it could not be judged" if earlier.problems else "it ran another shard"
-    return earlier.stamp.difference(stamp) or earlier
+    if earlier.snapshot is None:
+        return "it did not record which files it ran on"
+    changed = first_change(earlier.snapshot, snapshot)
+    return earlier.stamp.difference(stamp) or (f"{changed} has changed" if changed else earlier)
 
 
 def read_shards(places: Iterable[Path], stamp: Stamp) -> Evidence:

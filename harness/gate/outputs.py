@@ -7,14 +7,19 @@ from harness.coverage.patch.cobertura import write_cobertura
 from harness.gate import evidence
 from harness.report.html import FileRow, PatchCoverage, write_html
 from harness.report.junit import junit
-from harness.report.summary import Summary, show_lines, show_percent, status_word
+from harness.report.summary import Summary, show_finding, show_lines, show_percent, status_word
 from harness.results import Results
 
 COVERAGE = "coverage.xml"
 
 
-def forget_last_run(folder: Path) -> None:
-    """These are not written by a run that stops early, and an earlier run's must not stand in."""
+def report_files(folder: Path) -> list[Path]:
+    names = (results.FILE_NAME, "report.html", "junit.xml", COVERAGE, evidence.FILE_NAME)
+    return [folder / name for name in names]
+
+
+def remove_last_evidence(folder: Path) -> None:
+    """These two can be a run's input, and then go once it has read them."""
     for name in (COVERAGE, evidence.FILE_NAME):
         (folder / name).unlink(missing_ok=True)
 
@@ -42,6 +47,7 @@ def _patch_section(summary: Summary) -> PatchCoverage | None:
         [
             *problems,
             *(f"{s.rule.name}: {status_word(s)}: {s.message}" for s in verdict.statuses),
+            *(f"{finding.state.capitalize()}: {show_finding(finding)}" for finding in summary.not_compared),
             *(
                 f"No passing parallel comparison ran {path}: {show_lines(lines)}"
                 for path, lines in (summary.uncompared or {}).items()

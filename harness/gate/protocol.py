@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import stored
@@ -31,14 +31,17 @@ class Shard:
 @dataclass(frozen=True)
 class GateConfig:
     scope: Scope
-    #: Whether to run the cases inside `cases_folder`, or those outside it.
-    builtin: bool
+    #: The checkout's files and tests to collect. None to run the cases inside `cases_folder` instead.
+    own: tuple[str, ...] | None
     #: The gate's own. A checkout of the harness itself has another, and imports that.
     cases_folder: str
     shard: Shard
-    #: The cases that an earlier attempt has settled.
+    #: The cases that need not run again after an earlier attempt.
     settled: tuple[str, ...]
-    base: BaseCommit | None
+    #: The values of ``--deselect`` on the gate's command line.
+    deselected: tuple[str, ...]
+    #: For ``--against-base``: the merge base, then the earlier commits that accept tests, newest first.
+    bases: tuple[BaseCommit, ...]
 
     def write(self, folder: Path) -> None:
         stored.write(folder / "config", self, "multigpu-gate-config", _VERSION)
@@ -56,11 +59,16 @@ class Place:
 
 @dataclass(frozen=True)
 class Selection:
-    """The cases of this shard, settled or not, by id."""
+    """The cases of this shard, whether or not they run again, by id."""
 
     places: dict[str, Place]
     #: Those that were left to other shards.
     elsewhere: tuple[str, ...] = ()
+    #: How many the command line left out.
+    deselected: int = 0
+    #: The files that did not import, with the error, and those that were skipped whole, with the reason.
+    broken: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         stored.write(folder / "selection", self, "multigpu-selection", _VERSION)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from harness.coverage.measuring.tracing import Scope
@@ -19,7 +20,7 @@ class Stamp:
     """Two runs add up only if this is equal."""
 
     commit: str
-    #: The digest of each Python file that differs from the commit.
+    #: The digest of each tracked file that differs from the commit, and of each untracked Python file.
     edits: dict[str, str]
     sources: tuple[str, ...]
     branch: bool
@@ -42,18 +43,28 @@ class Stamp:
 class Target:
     checkout: Checkout
     stamp: Stamp
+    #: The files that bear on changed parallel statements. They are traced even outside the packages.
+    parallel_files: frozenset[str]
 
     @classmethod
-    def of(cls, checkout: Checkout, sources: Sequence[str], against: str | None) -> Target:
+    def of(
+        cls, checkout: Checkout, sources: Sequence[str], against: str | None, parallel_files: Iterable[str]
+    ) -> Target:
+        traced = frozenset(path for path in parallel_files if under(path, sources or [""]))
         if not (sources := sources or packages(checkout)):
             raise HarnessError(f"{checkout.root} has no top-level package: name the code with --source")
         branch = project_at(checkout.root).coverage.config.branch
-        return cls(checkout, Stamp(checkout.head, _edits(checkout), tuple(sorted(sources)), branch, against))
+        stamp = Stamp(checkout.head, _edits(checkout), tuple(sorted(sources)), branch, against)
+        return cls(checkout, stamp, traced)
 
     @property
     def files(self) -> list[str]:
         """The source files that are measured."""
         return [p for p in self.checkout.files if p.endswith(".py") and under(p, self.stamp.sources)]
+
+    @cached_property
+    def traced_files(self) -> frozenset[str]:
+        return self.parallel_files.union(self.files)
 
     @property
     def homes(self) -> set[Path]:
@@ -68,21 +79,35 @@ class Target:
 
     @property
     def scope(self) -> Scope:
-        places = (self.checkout.root / source for source in self.stamp.sources)
+        outside = (path for path in self.parallel_files if not under(path, self.stamp.sources))
+        places = (self.checkout.root / source for source in (*self.stamp.sources, *outside))
         folders = {str(place if place.is_dir() else place.parent) for place in places}
         watched = {home.name.removesuffix(".py") for home in self.homes}
         return Scope(self.stamp.branch, tuple(sorted(folders)), watched=tuple(sorted(watched)))
 
+    def require_our_harness(self) -> None:
+        """The checkout comes first on the import path, where a `harness` of its own would hide ours."""
+        for folder in self.import_path:
+            names = (folder / "harness" / "__init__.py", folder / "harness.py")
+            if (other := next(filter(Path.is_file, names), None)) and not (
+                folder / "harness/gate/plan.py"
+            ).exists():
+                raise HarnessError(
+                    f"pytest-multigpu's package is named `harness`, and here that name imports {other}: "
+                    "rename that one, since a case cannot import both"
+                )
+
     def edited_since(self) -> list[str]:
         """The measured files that are no longer what the stamp says."""
         edited = {path for path, _ in self.stamp.edits.items() ^ _edits(self.checkout).items()}
-        return sorted(edited.intersection(self.files))
+        return sorted(edited & self.traced_files)
 
 
 def _edits(checkout: Checkout) -> dict[str, str]:
-    changes = checkout.changes(checkout.head, {".py"})
-    gone = {change.old_path: "" for change in changes if change.old_path}
-    return gone | {change.path: digest(checkout.root / change.path) for change in changes if change.path}
+    paths = checkout.differing(checkout.head) | {
+        path for path in checkout.untracked() if path.endswith(".py")
+    }
+    return {path: digest(file) if (file := checkout.root / path).is_file() else "" for path in sorted(paths)}
 
 
 def _homes(root: Path, place: Path) -> Iterator[Path]:

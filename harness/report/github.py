@@ -12,7 +12,7 @@ from pathlib import Path
 from harness.coverage.patch.lines import spans
 from harness.errors import HarnessError
 from harness.report import markdown
-from harness.report.summary import Summary, lacking, printable
+from harness.report.summary import Summary, lacking, printable, show_finding
 
 ACTIONS_BOT = "github-actions[bot]"
 _GH_TIMEOUT = 60
@@ -42,6 +42,10 @@ def workflow_commands(summary: Summary) -> Iterator[str]:
     for case in summary.cases or ():
         if level := {"failed": "error", "notice": "notice"}.get(case.outcome):
             yield _command(level, case.message[:4000], file=case.path, line=case.line, title=case.id)
+    for finding in summary.not_compared:
+        if finding.state == "uncompared":
+            message = f"No passing comparison of several ranks ran {show_finding(finding)}"
+            yield _command("warning", message, file=finding.path, line=finding.lines[0], title="Not compared")
     if not (verdict := summary.coverage):
         return
     for status in verdict.statuses:

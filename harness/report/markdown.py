@@ -1,8 +1,11 @@
 """A summary as Markdown: the pull request's comment, and the job summary."""
 
+import html
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from harness.coverage.parallel.status import Finding
 from harness.coverage.patch.assessment import CoverageVerdict
 from harness.coverage.patch.lines import FileCoverage, Totals
 from harness.report.summary import (
@@ -12,6 +15,7 @@ from harness.report.summary import (
     coverage_delta,
     lacking,
     printable,
+    show_changed_lines,
     show_lines,
     show_percent,
     status_word,
@@ -58,28 +62,74 @@ def _fit(blocks: Iterable[str], size: int) -> str:
 
 
 def _blocks(summary: Summary, rows: int | None) -> Iterator[str]:
+    """The verdict and what to do come first. With `rows` of None, nothing is cut short."""
     yield f"{MARKER}\n## multigpu: {summary.headline}"
-    if summary.problems:
-        yield _bullets([code(problem) for problem in summary.problems], rows)
+    if steps := list(_next_steps(summary)):
+        yield _bullets(steps, rows)
+    elif summary.exit_status == 0:
+        yield "Nothing to do."
+    yield from _failed_cases(summary.cases or (), rows)
+    yield from _parallel(summary, rows)
+    if summary.all_notes:
+        yield _bullets([f"Note: {code(note)}" for note in summary.all_notes], None)
     if summary.coverage:
+        yield "### Coverage"
         yield from _coverage(summary.coverage, rows)
-    if summary.cases is not None:
-        yield from _cases(summary.cases, rows)
-    if summary.uncompared:
+    if summary.uncompared and rows is None:
         count = sum(map(len, summary.uncompared.values()))
-        yield f"### No passing parallel comparison ran {_lines(count)} of the patch"
+        yield f"No passing parallel comparison ran {_count(count, 'line')} of the patch, parallel or not:"
         yield _bullets(
             [f"{code(path)}: {show_lines(lines)}" for path, lines in summary.uncompared.items()], rows
         )
-    if summary.all_notes:
-        yield _bullets([f"Note: {code(note)}" for note in summary.all_notes], rows)
+    if summary.cases is not None:
+        yield from _other_cases(summary.cases, rows)
+
+
+def _next_steps(summary: Summary) -> Iterator[str]:
+    yield from map(code, summary.problems)
+    if failed := [case for case in summary.cases or () if case.outcome == "failed"]:
+        yield f"Mend what makes {_count(len(failed), 'case')} fail. The first is {code(failed[0].id)}."
+    for status in summary.coverage.statuses if summary.coverage else ():
+        if not status.passed:
+            is_parallel = status.rule.name == "parallel"
+            step = "Extend a case to run the lines below, or waive them" if is_parallel else "Add tests"
+            yield f"{step}: {code(status.rule.name)} has {status.message}."
+
+
+def _parallel(summary: Summary, rows: int | None) -> Iterator[str]:
+    def place(finding: Finding) -> str:
+        return code(f"{finding.path}::{finding.function}")
+
+    findings = summary.not_compared
+    if uncompared := [finding for finding in findings if finding.state == "uncompared"]:
+        yield "### Parallel code that no passing comparison ran"
+        table = [
+            (place(f), show_changed_lines(f), code(f.why_parallel), code(f.detail)) for f in uncompared[:rows]
+        ]
+        if rest := len(uncompared) - len(table):
+            table.append((f"... and {rest} more", "", "", ""))
+        yield _table([("Where", "Lines", "Parallel because it", "What to do"), *table])
+        yield f"If no case can run it, waive it with a reason: {code(summary.waiver_hint or '')}"
+    # Reviewers must see every reason, so these are never cut short.
+    if waived := [finding for finding in findings if finding.state == "waived"]:
+        yield "### Waived"
+        reasons = dict.fromkeys(finding.detail for finding in waived)
+        places = {
+            r: [f"{place(f)} {show_changed_lines(f)}" for f in waived if f.detail == r] for r in reasons
+        }
+        yield _bullets(
+            [f"{code(reason)}: {', '.join(_first(places[reason], rows))}" for reason in reasons], None
+        )
+    if apart := [finding for finding in findings if finding.state not in ("uncompared", "waived")]:
+        items = [f"{finding.state}: {place(finding)} {show_changed_lines(finding)}" for finding in apart]
+        yield _folded("Parallel statements that need no comparison", _bullets(items, rows))
 
 
 def _coverage(verdict: CoverageVerdict, rows: int | None) -> Iterator[str]:
     settings, patch = verdict.criteria.settings, verdict.patch_totals
     if missing := patch.misses + patch.partials:
         percent = show_percent(patch, settings)
-        yield f"Patch coverage is {percent}% with {_lines(missing)} in your changes missing coverage."
+        yield f"Patch coverage is {percent}% with {_count(missing, 'line')} in your changes missing coverage."
     elif not verdict.problems:
         yield "All modified and coverable lines are covered by tests."
     if verdict.statuses:
@@ -128,8 +178,7 @@ def _totals_table(verdict: CoverageVerdict, head: Totals, base: Totals | None) -
     return _table(rows)
 
 
-def _cases(cases: Sequence[CaseSummary], rows: int | None) -> Iterator[str]:
-    yield f"### Cases: {case_counts(cases)}"
+def _failed_cases(cases: Sequence[CaseSummary], rows: int | None) -> Iterator[str]:
     failed = [case for case in cases if case.outcome == "failed"]
     for case in failed[:rows]:
         lines = case.message.strip().split("\n")[:_MESSAGE_LINES]
@@ -137,20 +186,42 @@ def _cases(cases: Sequence[CaseSummary], rows: int | None) -> Iterator[str]:
         yield f"Failed: {code(case.id)}\n\n{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"
     if rest := failed[len(failed[:rows]) :]:
         yield f"... and {len(rest)} more failed."
-    others = [case for case in cases if case.outcome not in ("passed", "failed")]
+
+
+def _other_cases(cases: Sequence[CaseSummary], rows: int | None) -> Iterator[str]:
+    yield f"### Cases: {case_counts(cases)}"
+    # The heading counts the known bugs, which is enough for the comment.
+    listed = ["skipped", "notice", "declared skip", *(["known bug"] if rows is None else [])]
+    others = [case for outcome in listed for case in cases if case.outcome == outcome]
     if others:
-        others.sort(key=lambda case: case.outcome != "skipped")
-        yield _bullets([f"{c.outcome}: {code(c.id)} {code(c.message.strip()[:300])}" for c in others], rows)
+        reasons = (case.message.strip().partition("\n")[0][:300] for case in others)
+        yield _bullets(
+            [f"{c.outcome}: {code(c.id)} {code(r)}" for c, r in zip(others, reasons, strict=True)], rows
+        )
+    if changes := Counter(change for case in cases for change in case.changes):
+        # A workaround can change results, so those come before the many overrides.
+        ordered = sorted(changes, key=lambda change: (not change.startswith("workaround"), -changes[change]))
+        items = [f"{code(change)} in {_count(changes[change], 'case')}" for change in ordered]
+        kinds = Counter(change.partition(":")[0] for change in ordered)
+        title = ", ".join(_count(number, html.escape(kind)) for kind, number in kinds.items())
+        yield _folded(f"The cases ran with {title}", _bullets(items, rows))
 
 
-def _lines(count: int) -> str:
-    return f"{count} line{'' if count == 1 else 's'}"
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _first(items: Sequence[str], limit: int | None) -> list[str]:
+    shown = list(items[:limit])
+    return shown + ([f"... and {len(items) - len(shown)} more"] if len(shown) < len(items) else [])
 
 
 def _bullets(items: Sequence[str], limit: int | None) -> str:
-    shown = items[:limit]
-    rest = [f"... and {len(items) - len(shown)} more"] if len(shown) < len(items) else []
-    return "\n".join(f"- {item}" for item in (*shown, *rest))
+    return "\n".join(f"- {item}" for item in _first(items, limit))
+
+
+def _folded(title: str, text: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{text}\n\n</details>"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from harness.coverage.parallel.status import Finding
+from harness.coverage.parallel.waivers import waiver_command
 from harness.coverage.patch.assessment import CoverageVerdict
 from harness.coverage.patch.lines import FileCoverage, Totals, spans
 from harness.coverage.patch.settings import Settings
@@ -27,6 +29,8 @@ class CaseSummary:
     path: str | None = None
     line: int | None = None
     devices: tuple[str, ...] = ()
+    #: The overrides, workarounds and stand-in kernels under which it ran.
+    changes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,22 @@ class Summary:
     notes: Sequence[str] = ()
     #: Such as "1/4", when this is one machine's part and the verdict is still to come.
     shard: str | None = None
+    #: The changed parallel statements.
+    parallel: Sequence[Finding] | None = None
+
+    @property
+    def not_compared(self) -> list[Finding]:
+        """Those that count against the status come first."""
+        findings = [finding for finding in self.parallel or () if finding.state != "compared"]
+        return sorted(
+            findings, key=lambda finding: (finding.state != "uncompared", finding.state != "waived")
+        )
+
+    @property
+    def waiver_hint(self) -> str | None:
+        """The command that waives the first uncompared function."""
+        first = next((finding for finding in self.not_compared if finding.state == "uncompared"), None)
+        return waiver_command(first.path, first.function) if first else None
 
     @property
     def headline(self) -> str:
@@ -59,6 +79,17 @@ def printable(text: str) -> str:
 
 def show_lines(lines: Iterable[int]) -> str:
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans(lines))
+
+
+def show_changed_lines(finding: Finding) -> str:
+    changed = show_lines(set(finding.lines) - set(finding.deletions))
+    deleted = f"deleted code at {show_lines(finding.deletions)}" if finding.deletions else ""
+    return "; ".join(filter(None, [changed, deleted]))
+
+
+def show_finding(finding: Finding) -> str:
+    detail = f": {finding.detail}" if finding.detail else ""
+    return f"{finding.path}: {show_changed_lines(finding)} ({finding.function}){detail}"
 
 
 def show_percent(totals: Totals | None, settings: Settings) -> str | None:
@@ -113,6 +144,11 @@ def _text(summary: Summary) -> Iterator[str]:
     if summary.uncompared:
         yield "patch lines that no passing parallel comparison ran:"
         yield from (f"  {path}: {show_lines(lines)}" for path, lines in summary.uncompared.items())
+    if summary.not_compared:
+        yield "changed parallel statements that no passing comparison of several ranks ran:"
+        yield from (f"  {finding.state}: {show_finding(finding)}" for finding in summary.not_compared)
+    if summary.waiver_hint:
+        yield f"  if no case can run them, waive them with a reason: {summary.waiver_hint}"
     yield from (f"note: {note}" for note in summary.all_notes)
     yield f"result: {summary.headline}"
 
@@ -150,6 +186,8 @@ def as_json(summary: Summary) -> dict[str, Any]:
         document["shard"] = summary.shard
     if summary.uncompared is not None:
         document["uncompared"] = {path: sorted(lines) for path, lines in summary.uncompared.items()}
+    if summary.parallel is not None:
+        document["parallel"] = [asdict(finding) for finding in summary.parallel]
     return document
 
 

@@ -20,6 +20,7 @@ def total(rank):
         return rows[:4].sum()
     return rows[4:].sum()
 """
+INI = "[pytest]\nmultigpu_preload =\naddopts = -p no:hypothesispytest\n"
 PRELUDE = """\
 import os, sys, pytest
 from harness import JobError, known_bug
@@ -56,6 +57,11 @@ def open_pull_request(repository, tests=PARITY, head=None, package="pkg", **ini)
 
 def gate(repository, *options, pytest_args=("tests",)):
     return repository.verdict("gate", *options, *(("--", *pytest_args) if pytest_args else ()))
+
+
+def problems(ran):
+    assert ran.status == 2, ran.output
+    return "\n".join(ran.json["problems"])
 
 
 def outcomes(ran):

@@ -50,6 +50,13 @@ def test_a_regression_that_one_card_shares_is_red_until_it_is_accepted(repositor
     assert (ran.status, outcomes(ran)) == (1, {"test_total[dp2]": "notice", "test_total[dp3]": "failed"})
     assert gate(repository, "--against-base", "--accept", "*dp3*").status == 0
 
+    only_dp2 = ("tests", "-k", "dp2")
+    repository.commit({"README.md": "A later commit that changes no result."})
+    assert gate(repository, "--against-base", pytest_args=only_dp2).status == 0
+    repository.commit({"pkg/model.py": WRONG["pkg/model.py"].replace("1.001", "1.5")})
+    ran = gate(repository, "--against-base", pytest_args=only_dp2)
+    assert (ran.status, "and is compared with that commit" in ran.comment) == (1, True)
+
 
 def test_a_reordered_sum_passes_and_a_new_case_is_a_notice(repository):
     pull_request(

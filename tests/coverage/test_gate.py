@@ -6,17 +6,12 @@ from xml.etree import ElementTree
 import pytest
 
 from harness.coverage.patch.cobertura import read_cobertura
-from tests.coverage.project import HEAD, PARITY, gate, open_pull_request, outcomes
+from tests.coverage.project import HEAD, PARITY, gate, open_pull_request, outcomes, problems
 
 
 def junit_totals(repository):
     suite = ElementTree.parse(repository.root / ".multigpu/junit.xml").find("testsuite")
     return tuple(int(suite.get(name)) for name in ("tests", "failures", "errors", "skipped"))
-
-
-def problems(ran):
-    assert ran.status == 2, ran.output
-    return "\n".join(ran.json["problems"])
 
 
 def test_the_ranks_earn_the_patch_of_a_checkout_that_is_also_installed(repository, monkeypatch):
@@ -30,8 +25,27 @@ def test_the_ranks_earn_the_patch_of_a_checkout_that_is_also_installed(repositor
     output = repository.root / ".multigpu"
     assert dict(read_cobertura(output / "coverage.xml").files)["src/pkg/model.py"].ran == {1, *range(3, 10)}
     assert "100.00%" in (output / "report.html").read_text()
-    assert junit_totals(repository) == (3, 0, 0, 1)
+    assert junit_totals(repository) == (4, 0, 0, 1)
     assert repository.git("status", "--short") == ""
+
+
+def test_what_the_harness_changed_is_listed_and_known_bugs_take_one_line(repository):
+    tests = """
+        def noted(rank):
+            from harness import changes
+            changes.note("workaround", "B0 <b>")
+            job(rank)
+        def test_total(parity):
+            parity(noted, "dp2")
+        @known_bug("B2", symptom="differs")
+        def test_bug():
+            raise AssertionError("differs\\nTraceback")
+        """
+    open_pull_request(repository, tests)
+    ran = gate(repository)
+    assert [case["changes"] for case in ran.json["cases"]] == [["workaround: B0 <b>"], []]
+    assert "ran with 1 workaround</summary>\n\n- `workaround: B0 <b>` in 1 case" in ran.comment
+    assert ("1 passed, 1 known bug" in ran.comment, "test_bug" in ran.comment) == (True, False)
 
 
 def test_a_wrong_patch_fails_and_still_writes_every_file(repository, monkeypatch):
@@ -44,7 +58,7 @@ def test_a_wrong_patch_fails_and_still_writes_every_file(repository, monkeypatch
     assert (
         "::error file=tests/test_model.py,line=10,title=tests/test_model.py%3A%3Atest_total::" in ran.output
     )
-    assert ("differs from a single card" in ran.comment, junit_totals(repository)) == (True, (3, 1, 0, 1))
+    assert ("differs from a single card" in ran.comment, junit_totals(repository)) == (True, (4, 2, 0, 1))
     assert read_cobertura(repository.root / ".multigpu/coverage.xml").files
 
 
@@ -131,7 +145,7 @@ def test_every_undeclared_skip_is_listed_and_a_fixed_bug_is_a_notice(repository)
         "test_never_tried",
     ]
     assert [*outcomes(ran).values()] == [*["skipped"] * 2, *["declared skip"] * 2, "notice", "known bug"]
-    assert junit_totals(repository) == (10, 0, 2, 6)
+    assert junit_totals(repository) == (11, 0, 2, 6)
     assert gate(repository, pytest_args=("tests", "-k", "not skips and not never")).status == 0
 
 
@@ -141,14 +155,14 @@ def test_every_undeclared_skip_is_listed_and_a_fixed_bug_is_a_notice(repository)
         (PARITY, ("-k", "misspelt"), "no case ran"),
         (PARITY, ("--collect-only",), "1 of the 1 selected cases never ran"),
         ("def test_a(): os._exit(0)", (), "pytest's process main is missing or damaged"),
-        ("import absent", (), "pytest stopped with exit status 2"),
+        ("def test_a(): pytest.exit('enough')", (), "pytest stopped with exit status 2"),
         (
             "def test_a(): open('pkg/model.py', 'a').write('#')",
             (),
             "pkg/model.py changed while the cases ran",
         ),
     ],
-    ids=["nothing-selected", "only-collected", "pytest-died", "not-collected", "source-edited"],
+    ids=["nothing-selected", "only-collected", "pytest-died", "interrupted", "source-edited"],
 )
 def test_a_run_that_shows_nothing_cannot_pass(repository, tests, arguments, message):
     open_pull_request(repository, tests, head={"codecov.yml": "coverage: {status: off}"})

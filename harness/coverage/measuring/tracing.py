@@ -7,7 +7,7 @@ drains the tracer itself instead, so a forked rank pays only for the lines that 
 import os
 import sys
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,10 +48,10 @@ def read_traced(file: Path) -> Traced:
     return stored.read(file, Traced, FORMAT, VERSION)
 
 
-def executed_by(processes: Iterable[Traced]) -> dict[str, Executed]:
+def executed_by(processes: Iterable[Traced], files: Container[str] | None = None) -> dict[str, Executed]:
     """Ranks repeat each other, and all repeat their server's imports, so each distinct batch is read once."""
     batches = {(file, text) for each in processes for file, texts in each.files.items() for text in texts}
-    return union((file, Executed.decode(text)) for file, text in batches)
+    return union((file, Executed.decode(text)) for file, text in batches if files is None or file in files)
 
 
 class Tracer:
