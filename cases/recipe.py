@@ -6,6 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+#: Trainer arguments for 16-bit weights with float32 master weights, and for float32 gradients as well.
+O2 = {"fp16_opt_level": "O2"}
+MASTER_GRADIENTS = {**O2, "amp_master_grad": True}
+
 
 @dataclass(frozen=True)
 class Recipe:

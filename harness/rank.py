@@ -31,6 +31,8 @@ class Probe:
     follow: Path | None = None
     #: With no baseline at hand: record each gradient, then apply one that is drawn from the seed instead.
     stock_gradients: bool = False
+    #: In a calibration run, the half precision that the baseline was seen to compute in, if any.
+    precision: str | None = None
 
 
 class Rank:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ..recipe import Recipe
+from ..half.checks import assert_master_weights
+from ..recipe import O2, Recipe
 from ..remote import Jobs
 from .checks import check_trainer
 from .settings import Dpo, Kto
@@ -78,11 +79,13 @@ def test_dpo(parity, layout, head):
     check_trainer(parity, Dpo(Recipe(accumulation=2), evaluate=True, metrics=MEANS).with_head(head), layout)
 
 
-@pytest.mark.multigpu(gpu_only="Paddle's CPU build has no bfloat16 or float16 matmul")
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("layout", ["tp2-sp"])
 def test_half_precision(parity, layout, precision):
     """The baseline is the same Trainer, since the formula would not round as it does."""
-    kto = Kto(Recipe(precision=precision), metrics=("kl",))
+    # Flash attention needs heads whose size is a multiple of 8.
+    flash = {"hidden": 96, "heads": 4, "config": {"use_flash_attention": True}}
+    kto = Kto(Recipe(precision=precision, arguments=O2, **flash), metrics=("kl",))
     result = parity(Jobs(__package__, "jobs").train(kto), layout)
     assert all(ran["split weights"] for ran in result.results)
+    assert_master_weights(result)

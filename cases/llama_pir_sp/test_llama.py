@@ -4,7 +4,8 @@ import pytest
 
 from harness import Layout, known_bug
 
-from ..recipe import Recipe
+from ..half.checks import assert_master_weights
+from ..recipe import MASTER_GRADIENTS, Recipe
 from ..remote import Jobs
 
 pytestmark = pytest.mark.multigpu
@@ -99,10 +100,19 @@ def test_fewer_steps_than_micro_batches(launch):
     launch(jobs.auto_trainer_on_one_epoch(Recipe(layers=1, steps=2, accumulation=4)), "tp2-sp-pir")
 
 
-@pytest.mark.multigpu(gpu_only="Paddle's CPU build has no bfloat16 or float16 matmul")
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("layout", ["tp2-sp-pir"])
 def test_half_precision(parity, layout, precision):
+    """Autocast at O1: the weights stay float32."""
     recipe = Recipe(precision=precision)
     result = parity(jobs.auto_trainer(recipe, {}), layout, baseline=jobs.plain_trainer(recipe))
     assert_parallel(result, layout)
+
+
+@pytest.mark.parametrize("layout", ["dp2-tp2-sp-pir", "dp2-tp2-pp2-sp-pir"])
+def test_bfloat16_with_master_gradients(parity, layout):
+    """The precision of PaddleNLP's own sequence-parallel CI."""
+    recipe = Recipe(precision="bfloat16", accumulation=2, arguments=MASTER_GRADIENTS)
+    result = parity(jobs.auto_trainer(recipe, {}), layout, baseline=jobs.plain_trainer(recipe))
+    assert_parallel(result, layout)
+    assert_master_weights(result)

@@ -1,10 +1,11 @@
 """The noise of a baseline: how far each tensor moves when the weights are nudged by a rounding error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import stored
+from harness.compare.factors import Fit, fit_gradients
 from harness.compare.measure import measure_all
 from harness.errors import HarnessError
 from harness.trace.reader import Trace
@@ -23,6 +24,11 @@ class Noise:
     #: The most elements of a gradient that are 0 in the baseline and not in a nudged run: those cancel by
     #: chance. None in a calibration from release 0.1.0.
     strays: int | None = None
+    #: For a gradient in half precision, the largest that any nudged run showed of: its factor's distance
+    #: from 1, `Fit.projection` and `Fit.distance`.
+    factor: float | None = None
+    projection: float | None = None
+    distance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -38,12 +44,24 @@ class Calibration:
 def calibrate(baseline: Trace, nudged: Sequence[Trace]) -> Calibration:
     worst: dict[tuple[str, int], Noise] = {}
     for trace in nudged:
-        for found in measure_all(baseline, trace):
+        measurements = measure_all(baseline, trace)
+        fits = fit_gradients(baseline, trace, measurements)
+        for found in measurements:
             known = worst.get(found.key, Noise(*found.key, 0.0))
             error, strays = max(known.error, found.error), max(known.strays or 0, found.strays)
-            worst[found.key] = Noise(*found.key, error, known.problem or found.problem, strays)
+            noise = replace(known, error=error, problem=known.problem or found.problem, strays=strays)
+            worst[found.key] = _with_fit(noise, fits[found.key]) if found.key in fits else noise
     followed = any(trace.followed for trace in nudged)
     return Calibration(baseline.checksums, followed, len(nudged), tuple(worst.values()))
+
+
+def _with_fit(noise: Noise, fit: Fit) -> Noise:
+    return replace(
+        noise,
+        factor=max(noise.factor or 0.0, abs(float(fit.whole.excess[0]))),
+        projection=max(noise.projection or 0.0, fit.projection),
+        distance=max(noise.distance or 0.0, fit.distance),
+    )
 
 
 def calibration_path(folder: Path, followed: bool) -> Path:

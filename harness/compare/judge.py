@@ -1,13 +1,17 @@
 """Two traces in, a verdict out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from harness.compare.calibration import Calibration
 from harness.compare.clipping import find_clipping
 from harness.compare.diagnosis import diagnose, wrong_ranks
+from harness.compare.factors import fit_gradients
+from harness.compare.half_rules import Finding, GradientRules
 from harness.compare.measure import Measurement, measure_all
 from harness.compare.mismatch import Mismatch
+from harness.compare.precision import wrong_precision
 from harness.compare.tolerances import (
     IN_ZEROS,
     VISIBLE_UPDATE,
@@ -18,6 +22,7 @@ from harness.compare.tolerances import (
     matches,
 )
 from harness.compare.verdict import TOO_NOISY, Check, Verdict
+from harness.trace.half_names import MASTER, SKIPPED
 from harness.trace.names import kind_of
 from harness.trace.reader import Trace
 
@@ -41,21 +46,30 @@ def judge(
         return replace(verdict, problem=f"nothing was recorded by {silent}: call rank.record in the job")
     measurements = measure_all(baseline, other)
     shares_gradients = other.followed or bool(other.facts.get("stock_gradients"))
-    limits = zip(measurements, allowances(measurements, calibration, overrides), strict=True)
-    checks = [_check(found, allowance, shares_gradients) for found, allowance in limits]
+    limits = list(
+        zip(measurements, allowances(measurements, calibration, overrides, shares_gradients), strict=True)
+    )
+    rules = GradientRules(fit_gradients(baseline, other, measurements), calibration)
+    checks = [_check(found, allowance, shares_gradients, rules) for found, allowance in limits]
     clipping = find_clipping(baseline, other, checks)
     checks = clipping.in_order(checks)
     for at in [at for at, check in enumerate(checks) if check.differs][:_ATTRIBUTED]:
         mismatch = Mismatch.read(baseline, other, checks[at])
         ranks = wrong_ranks(mismatch if checks[at] in clipping.spread else clipping.undone(mismatch))
         checks[at] = replace(checks[at], ranks=ranks)
-    problem = _unused(overrides, measurements) or _empty(measurements) or _unseen_updates(baseline, checks)
+    problem = (
+        wrong_precision(baseline, other)
+        or _unused(overrides, measurements)
+        or _all_skipped(measurements)
+        or _empty(measurements)
+        or _unseen_updates(baseline, limits)
+    )
     return replace(
         verdict, checks=tuple(checks), problem=problem, diagnosis=diagnose(baseline, other, checks, clipping)
     )
 
 
-def _check(found: Measurement, allowance: Allowance, shares_gradients: bool) -> Check:
+def _check(found: Measurement, allowance: Allowance, shares_gradients: bool, rules: GradientRules) -> Check:
     problem = f"{TOO_NOISY}: {allowance.too_noisy}" if allowance.too_noisy else found.problem
     # Half precision flushes small gradients to 0, so its zeros say nothing.
     guarded = shares_gradients and found.precision in ("float32", "float64")
@@ -64,8 +78,31 @@ def _check(found: Measurement, allowance: Allowance, shares_gradients: bool) -> 
         problem = (
             f"has values up to {found.largest_stray:.1e} in elements that get no gradient in the baseline"
         )
+    finding = Finding()
+    if not problem and found.error <= allowance.allowed and not allowance.overridden:
+        finding = rules.apply(found)
+        problem = finding.problem or _rounded_apart(found, allowance)
     numbers = (found.error, allowance.allowed, found.scale)
-    return Check(*found.key, *numbers, problem, value=found.value, baseline_value=found.baseline_value)
+    return Check(*found.key, *numbers, problem, (), found.value, found.baseline_value, finding.ratio)
+
+
+def _rounded_apart(found: Measurement, allowance: Allowance) -> str | None:
+    if found.changed <= allowance.changed:
+        return None
+    return (
+        f"differs in {found.changed} of {found.size} elements after the same gradients: "
+        f"a copy in {found.dtype} has missed the update, or got another"
+    )
+
+
+def _all_skipped(measurements: Sequence[Measurement]) -> str | None:
+    skipped = [found.baseline_value for found in measurements if found.key[0] == SKIPPED]
+    if not skipped or not all(skipped):
+        return None
+    return (
+        "the case checks nothing: the loss scaler skipped every step after an overflow, "
+        "so start from a lower scale (the Trainer's scale_loss) or train for more steps"
+    )
 
 
 def _unused(overrides: Mapping[str, Tolerance], measurements: Sequence[Measurement]) -> str | None:
@@ -88,16 +125,24 @@ def _empty(measurements: Sequence[Measurement]) -> str | None:
     return None
 
 
-def _unseen_updates(baseline: Trace, checks: Sequence[Check]) -> str | None:
+def _unseen_updates(baseline: Trace, limits: Sequence[tuple[Measurement, Allowance]]) -> str | None:
     """Most of the weights that get a gradient must move by more than they may differ, in some step."""
     sizes = baseline.facts.get("update_sizes", {})
     moved = {
-        check.name.removeprefix("grad ") for check in checks if kind_of(check.name) == "grad" and check.scale
+        found.key[0].removeprefix("grad ")
+        for found, _ in limits
+        if kind_of(found.key[0]) == "grad" and found.scale
     }
     allowed: dict[str, float] = {}
-    for check in checks:
-        if kind_of(check.name) == "weight" and (name := check.name.removeprefix("weight ")) in moved:
-            allowed[name] = min(allowed.get(name, check.allowed), check.allowed)
+    for found, allowance in limits:
+        name = found.key[0].removeprefix("weight ").removesuffix(MASTER)
+        if kind_of(found.key[0]) == "weight" and name in moved:
+            # Where the elements that differ are counted, any update shows.
+            counted = (
+                allowance.changed < found.size
+                and (f"weight {name}{MASTER}", found.key[1]) not in baseline.pieces
+            )
+            allowed[name] = min(allowed.get(name, math.inf), 0.0 if counted else allowance.allowed)
     unseen = [name for name in allowed if name in sizes and sizes[name] <= VISIBLE_UPDATE * allowed[name]]
     if not unseen or 2 * len(unseen) < len(allowed.keys() & sizes.keys()):
         return None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.compare.precision import half_precision
 from harness.compare.tolerances import LIMITS
 from harness.compare.verdict import Check
 from harness.trace.arrays import join_rows
@@ -66,7 +67,7 @@ class _Runs:
         return f"the link between stages {low} and {high}" if low < high else None
 
     def same(self, expected: Array, found: Array) -> bool:
-        tolerance = LIMITS[self.baseline.facts.get("precision", "float32")].ceiling
+        tolerance = LIMITS[half_precision(self.baseline) or "float32"].ceiling
         # Copies of a value lie side by side once they are sorted.
         error = np.sort(found, None).reshape(expected.size, -1) - np.sort(expected, None)[:, None]
         return bool(np.abs(error).max() <= tolerance * np.abs(expected).max())

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.compare.precision import HALF, half_precision
 from harness.layout import Layout
 from harness.trace.assembly import FullTensor, assemble
+from harness.trace.half_names import MASTER
 from harness.trace.names import Key, kind_of, name_ranks, position
 from harness.trace.placement import AssemblyError, windows
 from harness.trace.reader import Array, Trace
@@ -30,6 +32,11 @@ class Measurement:
     #: How many elements of a gradient are exactly 0 in the baseline and not here, and the largest of them.
     strays: int = 0
     largest_stray: float = 0.0
+    #: The dtype in which the baseline holds it.
+    dtype: str = ""
+    #: In half precision: the baseline's Euclidean norm, and how many elements differ at all.
+    norm: float = 0.0
+    changed: int = 0
 
 
 def measure_all(baseline: Trace, other: Trace) -> list[Measurement]:
@@ -46,7 +53,7 @@ def _absent_gradients(baseline: Trace, other: Trace) -> dict[Key, Measurement]:
     absent = {}
     for name, step in {**baseline.pieces, **other.pieces}:
         if kind_of(name) == "weight":
-            weight = name.removeprefix("weight ")
+            weight = name.removeprefix("weight ").removesuffix(MASTER)
             keys = (f"grad {weight}", step), (f"{weight}.grad", step)
             sides = [
                 side
@@ -126,8 +133,12 @@ def agree(expected: FullTensor, found: FullTensor, allowed: float) -> bool:
 def _measure(baseline: Trace, other: Trace, key: Key) -> Measurement:
     try:
         expected, found = pair(baseline, other, key)
-        scale = error = stray = 0.0
-        strays = 0
+        precision, dtype = (
+            _precision(expected, found, baseline),
+            _same_dtype(expected, found, baseline, other),
+        )
+        scale = error = stray = norm = 0.0
+        strays = changed = 0
         for run, values, difference in distances(expected, found):
             worst = float(difference.max())
             if difference.min() < 0:
@@ -141,12 +152,32 @@ def _measure(baseline: Trace, other: Trace, key: Key) -> Measurement:
             if kind_of(key[0]) == "grad":
                 in_zeros = difference[values == 0]
                 strays, stray = strays + int(np.count_nonzero(in_zeros)), max(stray, in_zeros.max(initial=0))
+            if precision in HALF:
+                norm = math.hypot(norm, float(np.linalg.norm(values)))
+                changed += int(np.count_nonzero(difference))
     except AssemblyError as problem:
         return Measurement(key, problem=str(problem))
     size = math.prod(expected.shape)
     value, wanted = (number(found), number(expected)) if size == 1 else (None, None)
-    precision = _precision(expected, found, baseline)
-    return Measurement(key, size, precision, scale, error, None, value, wanted, strays, stray)
+    return Measurement(
+        key, size, precision, scale, error, None, value, wanted, strays, stray, dtype, norm, changed
+    )
+
+
+def _same_dtype(expected: FullTensor, found: FullTensor, baseline: Trace, other: Trace) -> str:
+    """The baseline's dtype. The Paddle recorder keeps those that the optimiser sees, so they must match."""
+    first = expected.pieces[0].record
+    recorded = kind_of(first.name) in ("grad", "weight") and all(
+        "computed_in" in t.facts for t in (baseline, other)
+    )
+    if recorded and (
+        odd := [piece for piece in found.pieces if piece.record.values.dtype != first.values.dtype]
+    ):
+        raise AssemblyError(
+            f"reaches the optimiser as {odd[0].record.values.dtype} on {name_ranks([p.rank for p in odd])}, "
+            f"and as {first.values.dtype} in the baseline"
+        )
+    return first.values.dtype
 
 
 def number(whole: FullTensor) -> float:
@@ -175,7 +206,7 @@ def _not_finite(expected: FullTensor, found: FullTensor) -> str:
 def _precision(expected: FullTensor, found: FullTensor, baseline: Trace) -> str:
     if expected.is_integer or found.is_integer:
         return "exact"
-    named: list[object] = [baseline.facts.get("precision")]
+    named: list[object] = [half_precision(baseline)]
     named += [piece.record.precision for piece in expected.pieces + found.pieces]
     named += [piece.record.values.dtype for piece in expected.pieces]
     # A run that drops to half precision while its baseline does not earns no wider allowance by it.

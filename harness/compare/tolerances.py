@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from numbers import Real
 
 from harness.compare.calibration import Calibration
 from harness.compare.measure import Measurement
+from harness.compare.precision import HALF
 from harness.errors import HarnessError
 from harness.trace.names import kind_of
 
@@ -57,6 +58,13 @@ IN_ZEROS = 1e-6
 CHANCE_MULTIPLE, CHANCE_SHARE = 4, 1e-5
 #: An update can be judged if it is this many times its weight's allowance.
 VISIBLE_UPDATE = 3
+#: A calibrated gradient in half precision has finer checks too. Rounding alone makes its largest error
+#: several percent of the scale, so that gets this many times its noise, under a ceiling this much higher.
+HALF_MULTIPLE, HALF_CEILING = 4, 4
+#: From the same gradients, a master weight may come out this many rounding errors apart after one update...
+MASTER_ERRORS = 8
+#: ...so few elements of a 16-bit weight round the other way: this share of them, and this many more.
+ROUNDED_APART, ROUNDED_APART_MORE = 5e-3, 2
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,9 @@ class Allowance:
     too_noisy: str | None = None
     #: How many elements of a gradient may be exactly 0 in the baseline and not in the other run.
     strays: float = math.inf
+    #: How many elements may differ at all.
+    changed: float = math.inf
+    overridden: bool = False
 
 
 def as_tolerances(overrides: Mapping[str, float | Tolerance] | None) -> dict[str, Tolerance]:
@@ -83,17 +94,23 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def allowances(
-    measurements: Sequence[Measurement], calibration: Calibration | None, overrides: Mapping[str, Tolerance]
+    measurements: Sequence[Measurement],
+    calibration: Calibration | None,
+    overrides: Mapping[str, Tolerance],
+    shares_gradients: bool = False,
 ) -> list[Allowance]:
     """One for each measurement. The first override that matches a name wins; integers take none."""
     model = _NoiseModel(measurements, calibration) if calibration else None
+    updates = _updates_by_step(measurements)
 
     def allowance(found: Measurement) -> Allowance:
         override = next((value for key, value in overrides.items() if matches(found.key[0], key)), None)
         if found.problem:
             return Allowance(0.0)
         if override and found.precision != "exact":
-            return Allowance(float(override.atol + override.rtol * found.scale))
+            return Allowance(float(override.atol + override.rtol * found.scale), overridden=True)
+        if shares_gradients and found.precision in HALF and kind_of(found.key[0]) == "weight":
+            return _updated_alike(found, updates[found.key[1]])
         if model:
             return model.allowance(found)
         if found.precision == "exact":
@@ -101,6 +118,18 @@ def allowances(
         return Allowance(LIMITS[found.precision].ceiling * found.scale, strays=CHANCE_SHARE * found.size)
 
     return [allowance(found) for found in measurements]
+
+
+def _updates_by_step(measurements: Sequence[Measurement]) -> dict[int, int]:
+    return {step: count for count, step in enumerate(sorted({found.key[1] for found in measurements}), 1)}
+
+
+def _updated_alike(found: Measurement, updates: int) -> Allowance:
+    """A weight in half precision. A calibration's nudge is larger than its update, so it is no guide."""
+    if found.dtype in HALF:
+        changed = ROUNDED_APART * found.size + ROUNDED_APART_MORE
+        return Allowance(LIMITS[found.dtype].epsilon * found.scale, changed=changed)
+    return Allowance(MASTER_ERRORS * LIMITS["float32"].epsilon * found.scale * updates**0.5)
 
 
 class _NoiseModel:
@@ -113,7 +142,7 @@ class _NoiseModel:
         self.name_scale: dict[str, float] = defaultdict(float)
         self.kind_scale: dict[tuple[str, int], float] = defaultdict(float)
         self.metric_noise = 0.0
-        self.updates = {step: n for n, step in enumerate(sorted({m.key[1] for m in measurements}), 1)}
+        self.updates = _updates_by_step(measurements)
         for found in measurements:
             if found.precision == "exact" or found.key not in self.noise:
                 continue
@@ -132,8 +161,11 @@ class _NoiseModel:
         if found.precision == "exact":
             return Allowance(0.0, f"a repeat of the baseline changes it by {noise:g}" if noise else None)
         limits, small = LIMITS[found.precision], found.size < SMALL
+        multiple = MULTIPLE
+        if seen.projection is not None:
+            multiple, limits = HALF_MULTIPLE, replace(limits, ceiling=HALF_CEILING * limits.ceiling)
         floor, ceiling = limits.floor * found.scale, limits.ceiling * found.scale
-        wanted = SMALL_MULTIPLE * max(noise, self.name_noise[name]) if small else MULTIPLE * noise
+        wanted = SMALL_MULTIPLE * max(noise, self.name_noise[name]) if small else multiple * noise
         if kind == "weight" and self.followed and noise:
             # Both runs apply the same gradient, so only the update's own rounding can part them.
             floor, wanted = 2 * limits.epsilon * found.scale * self.updates[found.key[1]] ** 0.5, 2 * noise

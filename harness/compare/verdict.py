@@ -25,6 +25,9 @@ class Check:
     #: Both values, where the tensor is a single number.
     value: float | None = None
     baseline_value: float | None = None
+    #: For a gradient in half precision: the largest share of its allowance that a factor or the norm of the
+    #: error takes.
+    fit_ratio: float = 0.0
 
     @property
     def too_noisy(self) -> bool:
@@ -42,7 +45,7 @@ class Check:
     def ratio(self) -> float:
         """The share of its allowance that the error takes."""
         if self.allowed:
-            return self.error / self.allowed
+            return max(self.error / self.allowed, self.fit_ratio)
         return math.inf if self.error else 0.0
 
 

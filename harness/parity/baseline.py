@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from harness.compare.calibration import Calibration, calibrate, read_calibration, write_calibration
+from harness.compare.precision import half_precision
 from harness.layout import Layout
 from harness.parity.identity import identify
 from harness.parity.inputs import unchanged, watched
@@ -79,7 +80,9 @@ def run_calibration(case: Case, baseline: Baseline, timeout: float | None, *, fo
 
         def nudged(perturbation: int) -> Trace:
             folder = case.runner.new_folder(f"calibration-{case.name}")
-            probe = Probe(perturbation, follow=trace.folder if follow else None)
+            probe = Probe(
+                perturbation, follow=trace.folder if follow else None, precision=half_precision(trace)
+            )
             case.run("calibration", baseline.job, SINGLE, folder, probe, timeout)
             return read_trace(folder)
 

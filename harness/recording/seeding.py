@@ -10,6 +10,9 @@ from harness.trace.arrays import Array
 
 #: The size of one rounding error, relative to the value.
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+#: The share of values that may be nudged in half precision. It is enough to make every later rounding fall
+#: differently, as another layout does. Nudging them all would move the results several times as far.
+_NUDGED_IN_HALF = 1 / 32
 
 
 def seeded_weight(
@@ -26,10 +29,17 @@ def seeded_weight(
     else:
         drawn = noise / math.sqrt(shape[0] if len(shape) == 2 else math.prod(shape[1:]))
     whole = np.array(drawn, "float64" if dtype == "float64" else "float32")
-    if rank.probe.perturbation:
-        signs = np.random.default_rng([*key, rank.probe.perturbation]).integers(-1, 2, shape, np.int8)
-        whole += whole * signs * whole.dtype.type(EPSILON[precision])
-    return whole
+    return nudged(rank, whole, key, precision) if rank.probe.perturbation else whole
+
+
+def nudged(rank: Rank, values: Array, key: list[int], precision: str) -> Array:
+    """A calibration run's weight: each value is moved by a rounding error of `precision`, or left."""
+    precision = rank.probe.precision or precision
+    generator = np.random.default_rng([*key, rank.probe.perturbation])
+    signs = generator.integers(-1, 2, values.shape, np.int8)
+    if precision in ("float16", "bfloat16"):
+        signs *= generator.random(values.shape, np.float32) < _NUDGED_IN_HALF
+    return np.asarray(values + values * signs * values.dtype.type(EPSILON[precision]))
 
 
 def shared_gradient(rank: Rank, name: str, step: int, shape: tuple[int, ...]) -> Array | None:

@@ -56,7 +56,7 @@ def install(optimizers: Sequence[Any], take_gradient: GradientTap, take_norm: No
     def update_many(apply: Any, block: Any, pairs: Any, **group: Any) -> Any:
         return apply(block, _in_group(pairs, lambda pairs: [tapped(*pair) for pair in pairs]), **group)
 
-    for optimizer in map(_innermost, optimizers):
+    for optimizer in map(innermost, optimizers):
         if not hasattr(optimizer, "_append_optimize_op"):
             raise HarnessError(
                 f"watch takes a model and then its optimisers, not a {type(optimizer).__name__}"
@@ -95,10 +95,16 @@ def install(optimizers: Sequence[Any], take_gradient: GradientTap, take_norm: No
 
 
 def clips_by_global_norm(optimizer: Any) -> bool:
-    optimizer = _innermost(optimizer)
+    optimizer = innermost(optimizer)
     parameters = paddle.utils.flatten(getattr(optimizer, "_parameter_list", None) or [])
     clipped = all(getattr(parameter, "need_clip", True) for parameter in parameters)
     return clipped and type(getattr(optimizer, "_grad_clip", None)) in _CLIPS
+
+
+def master_weight(optimizers: Sequence[Any], parameter_name: str) -> Any:
+    """The float32 copy of a 16-bit weight that one of this rank's optimisers keeps, or None."""
+    kept = (getattr(innermost(optimizer), "_master_weights", {}) for optimizer in optimizers)
+    return next((masters[parameter_name] for masters in kept if parameter_name in masters), None)
 
 
 def _around_own(optimizer: Any, method: str, hook: Callable[..., Any]) -> None:
@@ -116,10 +122,10 @@ def _in_group(given: Any, change: Callable[[Any], Any]) -> Any:
     return {**given, "params": change(given["params"])} if isinstance(given, dict) else change(given)
 
 
-def _innermost(optimizer: Any) -> Any:
+def innermost(optimizer: Any) -> Any:
     fields = getattr(optimizer, "__dict__", {})
     inner = fields.get("_inner_opt") or fields.get("_optim")
-    return optimizer if inner is None else _innermost(inner)
+    return optimizer if inner is None else innermost(inner)
 
 
 def _tap(name: str, gradient: Any, take_gradient: GradientTap) -> Any:

@@ -14,13 +14,15 @@ import paddle
 from paddle.distributed.auto_parallel.static.engine import Engine
 
 from harness.errors import HarnessError
+from harness.paddle.model import products
 from harness.paddle.model.naming import unwrapped
-from harness.paddle.model.partitioning import Weight, local, place_weights, whole_value
+from harness.paddle.model.partitioning import Weight, local, mesh_region, place_weights, whole_value
 from harness.paddle.model.topology import locate
 from harness.paddle.recorder import eager_taps, static_taps
 from harness.paddle.recorder.dropout import refuse_dropout
 from harness.paddle.recorder.layer_taps import LayerTaps
 from harness.paddle.recorder.observer import LayoutObserver
+from harness.paddle.recorder.scaling import ScalerTaps
 from harness.paddle.recorder.start import StartingWeights
 from harness.paddle.recorder.state import UntrainedState
 from harness.paddle.recorder.updates import UpdateSizes
@@ -28,6 +30,7 @@ from harness.patching import PatchError, around
 from harness.rank import Rank
 from harness.recording.regions import Region
 from harness.recording.seeding import shared_gradient
+from harness.trace.half_names import MASTER
 
 
 def watch(rank: Rank, model: Any, optimizer: Any, *more_optimizers: Any) -> Recorder:
@@ -52,6 +55,8 @@ class Recorder:
         self._gradients: dict[str, tuple[Region, Any]] = {}
         self._norms: list[Any] = []
         self._engine: Any = None
+        self._optimizers = optimizers
+        self._compiled_masters: dict[str, str] = {}
         self._model = unwrapped(model)
         self._layers = LayerTaps(rank, self._model) if rank.probe.layers else None
         self._observer = LayoutObserver(rank, self._model)
@@ -62,6 +67,8 @@ class Recorder:
         refuse_dropout()
         self._clips = any(map(eager_taps.clips_by_global_norm, optimizers))
         eager_taps.install(optimizers, self._take_gradient, self._take_norm)
+        self._scaler = ScalerTaps(rank, optimizers)
+        products.observe()
 
         @around(Engine, "_parallel_pir")
         def compile_with_taps(compile_program: Any, engine: Any, mode: str) -> None:
@@ -69,6 +76,8 @@ class Recorder:
             if mode == "train":
                 self._engine = engine
                 self._weights = {w.parameter.name: w for w in static_taps.compiled_weights(engine, model)}
+                self._compiled_masters = static_taps.master_names(engine)
+                self._scaler.tap_compiled(engine)
                 self.collectives = static_taps.install(engine, self._take_gradient, self._take_norm)
                 if self._layers:
                     self._layers.tap_compiled(engine)
@@ -97,11 +106,24 @@ class Recorder:
             raise HarnessError(
                 f"{rank.layout} is a compiled layout, but the job did not train through to_static"
             )
+        self._start.record(step)
+        self._declare_precision()
+        if not self._scaler.end_step(step):
+            self._record_update()
+        self._state.record(self._weights.values(), self._value, step)
+        if self._layers:
+            self._layers.record(step)
+        self._gradients.clear()
+        self._norms.clear()
+        self.steps += 1
+
+    def _record_update(self) -> None:
+        rank, step = self._rank, self.steps
         # Among several ranks, one may own no trainable weight.
         if not self._gradients and rank.world_size == 1:
             raise HarnessError(
                 f"the watched optimiser updated no weight in step {step}; call the recorder's step() once "
-                "after each optimizer.step(), and lower the scale of a GradScaler that skips updates"
+                "after each optimizer.step()"
             )
         # A compiled pipeline computes the norm on one stage only.
         every_rank_clips = self._clips and (self._engine is None or rank.layout.pp == 1)
@@ -109,7 +131,6 @@ class Recorder:
             raise PatchError(
                 "the square root in the gradient clip", "was never called, so grad_norm is unknown"
             )
-        self._start.record(self.steps)
         trainable = [weight for weight in self._weights.values() if not weight.parameter.stop_gradient]
         self._observer.verify(
             {weight.name: weight.region for weight in self._weights.values()},
@@ -118,18 +139,20 @@ class Recorder:
         )
         for weight in reversed(trainable):
             if weight.name in self._gradients:
-                self._record(f"grad {weight.name}", *self._gradients.pop(weight.name))
+                self._record(f"grad {weight.name}", *self._gradients[weight.name])
         for number, norm in enumerate(self._norms):
             rank.record(f"grad_norm {number}" if number else "grad_norm", norm.reshape([]), step=step)
         for weight in trainable:
+            if master := weight.name in self._gradients and self._master(weight):
+                self._record(f"weight {weight.name}{MASTER}", *master)
             self._record(f"weight {weight.name}", weight.region, self._value(weight))
-            self._updates.after(weight.name, self._value(weight))
+            if weight.name in self._gradients:
+                self._updates.after(weight.name, self._updated_value(weight))
         self._updates.declare()
-        self._state.record(self._weights.values(), self._value, step)
-        if self._layers:
-            self._layers.record(step)
-        self._norms.clear()
-        self.steps += 1
+
+    def _declare_precision(self) -> None:
+        held = {weight.parameter.dtype.name.lower() for weight in self._weights.values()}
+        self._rank.declare("computed_in", sorted(products.dtypes or held))
 
     def _record(self, name: str, region: Region, value: Any) -> None:
         region.record(self._rank, name, value, self.steps)
@@ -147,7 +170,25 @@ class Recorder:
     def _value(self, weight: Weight) -> Any:
         if self._engine is None:
             return local(weight.parameter)
-        return paddle.Tensor(paddle.static.global_scope().find_var(weight.parameter.name).get_tensor())
+        return _in_scope(weight.parameter.name)
+
+    def _master(self, weight: Weight) -> tuple[Region, Any] | None:
+        """The part of a master weight that this rank has just been given the gradient of."""
+        name, (region, gradient) = weight.parameter.name, self._gradients[weight.name]
+        if self._engine is not None:
+            return (
+                (region, _in_scope(self._compiled_masters[name])) if name in self._compiled_masters else None
+            )
+        if (master := eager_taps.master_weight(self._optimizers, name)) is None:
+            return None
+        if master.is_dist():
+            return mesh_region(master), local(master)
+        # A flat shard may end in padding.
+        return region, master[: len(gradient)] if region.flat else master
+
+    def _updated_value(self, weight: Weight) -> Any:
+        master = self._master(weight)
+        return master[1] if master else self._value(weight)
 
     def _take_norm(self, norm: Any) -> None:
         self._norms.append(whole_value(norm).clone())
@@ -172,8 +213,12 @@ class Recorder:
                 "use sharding stage 1 or 2, or record it yourself with index= and flat="
             )
         self._gradients[weight.name] = (region, gradient.clone())
-        self._updates.before(weight.name, self._value(weight))
+        self._updates.before(weight.name, self._updated_value(weight))
         followed = shared_gradient(self._rank, weight.name, self.steps, region.shape)
         if followed is None:
             return None
         return paddle.to_tensor(np.array(region.of(followed), order="C")).astype(gradient.dtype)
+
+
+def _in_scope(name: str) -> Any:
+    return paddle.Tensor(paddle.static.global_scope().find_var(name).get_tensor())

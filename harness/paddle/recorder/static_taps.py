@@ -22,7 +22,7 @@ def install(engine: Any, take_gradient: GradientTap, take_norm: NormTap) -> Coun
             for op in programs.operations(program.global_block()):
                 if op.has_attr("ring_id"):
                     collectives[programs.op_name(op)] += 1
-                elif op.name().startswith("pd_op.") and op.get_input_names()[:1] == ["param"]:
+                elif _is_update(op):
                     _tap_update(op, take_gradient)
                 elif _is_clipping_norm(op):
                     observe(op.result(0), take_norm)
@@ -44,13 +44,33 @@ def compiled_weights(engine: Any, model: Any) -> list[Weight]:
 
 def observe(value: Any, look: Callable[[Any], None]) -> None:
     """Show a value's tensor to a function each time that the program computes it."""
+    paddle.pir.set_insertion_point_after(value.get_defining_op())
+    _observe_here(value, look)
 
+
+def observe_input(op: Any, name: str, look: Callable[[Any], None]) -> None:
+    """Show an input to a function just before the op runs, which may overwrite it."""
+    paddle.pir.set_insertion_point(op)
+    _observe_here(op.operand_source(op.get_input_names().index(name)), look)
+
+
+def _observe_here(value: Any, look: Callable[[Any], None]) -> None:
     def run(tensor: Any) -> Any:
         look(tensor)
         return tensor.clone()
 
-    paddle.pir.set_insertion_point_after(value.get_defining_op())
     programs.keep(programs.python_op(run, value, value))
+
+
+def master_names(engine: Any) -> dict[str, str]:
+    """For each 16-bit parameter that has a master weight, that one's name in the executor's scope."""
+    names = {}
+    for program in programs.final_programs(engine, "train"):
+        for op in filter(_is_update, programs.operations(program.global_block())):
+            master = dict(zip(op.get_input_names(), op.operands_source(), strict=False)).get("master_param")
+            if master is not None and master.initialized():
+                names[op.operand_source(0).name] = master.name
+    return names
 
 
 def loss_reduction(engine: Any) -> dict[str, Any]:
@@ -63,6 +83,10 @@ def loss_reduction(engine: Any) -> dict[str, Any]:
         keyword = "mean_over" if reduction == core.ReduceType.kRedAvg else "sum_over"
         over[keyword] += ("tp",) if tensor_parallel else ("dp", "sharding")
     return over
+
+
+def _is_update(op: Any) -> bool:
+    return bool(op.name().startswith("pd_op.") and op.get_input_names()[:1] == ["param"])
 
 
 def _tap_update(op: Any, take_gradient: GradientTap) -> None:

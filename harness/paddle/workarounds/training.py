@@ -1,5 +1,6 @@
 """Workarounds for the Trainer, its data loader and fleet's pipeline."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -8,7 +9,7 @@ import paddle.distributed as dist
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import hybrid_parallel_optimizer
 
 from harness.paddle.workarounds.registry import Application, workaround
-from harness.patching import around, replaced
+from harness.patching import around, replace, replaced
 
 _TRAINERS = ("paddlenlp.trainer", "paddleformers.trainer")
 
@@ -94,3 +95,21 @@ def _leave_sep_out_of_the_norm(fix: Application, _: Any) -> None:
             fix.note()
             clip.split_norm_comm = True
         return original(clip, *norms)
+
+
+@workaround("B40", "paddlenlp.trainer")
+def _unscale_master_gradients(fix: Application, module: Any) -> None:
+    """Paddle's plain scaler looks at ``grad`` alone, which master gradients leave empty."""
+
+    @around(module.Trainer, "_wrap_amp_model")
+    def wrap(original: Any, trainer: Any, arguments: Any, model: Any) -> None:
+        original(trainer, arguments, model)
+        if arguments.fp16 and arguments.amp_master_grad and "_unscale" not in vars(trainer.scaler):
+            fix.note()
+            replace(trainer.scaler, "_unscale", functools.partial(_unscale, trainer.scaler))
+
+
+def _unscale(scaler: Any, optimizer: Any) -> None:
+    held = (getattr(weight, "main_grad", None) for weight in paddle.utils.flatten(optimizer._parameter_list))
+    gradients = [gradient for gradient in held if gradient is not None]
+    replace(scaler, "_found_inf", paddle._C_ops.check_finite_and_unscale_(gradients, scaler._scale)[1])

@@ -1,7 +1,7 @@
 """Autocast for eager ops on a CPU, by Paddle's own lists and with the rule of its C++.
 
-On a CPU, that C++ casts every op's inputs to float32. So `install` keeps the eager autocast level here, where
-C++ does not see it, for the rest of the process. Python code that asks the tracer still gets the level.
+On a CPU, that C++ casts every eager op's inputs to float32. So `install` keeps the autocast level here, where
+C++ does not see it, for the rest of the process. Python code that asks Paddle for the level still gets it.
 """
 
 import functools
@@ -31,13 +31,15 @@ class _State:
 
 
 _state = _State()
+_level_in_cpp = vars(core.AmpAttrs)["_amp_level"]
 
 
 def install() -> None:
-    def set_level(tracer: Any, level: Any) -> None:
+    def set_level(owner: Any, level: Any) -> None:
         _state.level = level
 
-    replace(core.Tracer, "_amp_level", property(lambda _: _state.level, set_level))
+    for owner in (core.Tracer, core.AmpAttrs):
+        replace(owner, "_amp_level", property(lambda _: _state.level, set_level))
 
     @around(core.Tracer, "_set_amp_op_list")
     def keep_lists(set_lists: Any, tracer: Any, white: Any, black: Any) -> None:
@@ -53,6 +55,18 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         _state.level = level
+
+
+@contextmanager
+def by_paddle() -> Iterator[None]:
+    """Let C++ autocast an op that is added to a program, which it does as for a GPU."""
+    attributes = core._get_amp_attrs()
+    outer = _level_in_cpp.__get__(attributes)
+    _level_in_cpp.__set__(attributes, _state.level)
+    try:
+        yield
+    finally:
+        _level_in_cpp.__set__(attributes, outer)
 
 
 def is_on() -> bool:

@@ -5,6 +5,7 @@ Just before the executor first sees the finished program, `lower` puts casts aro
 """
 
 import ctypes
+import functools
 from typing import Any
 
 import paddle
@@ -44,8 +45,23 @@ def lower(program: Any) -> None:
 
 
 def _computes(op: Any) -> bool:
-    moves = programs.op_name(op).removesuffix("_grad") in kinds.AS_THEY_ARE | kinds.STRUCTURAL
-    return op.name().startswith("pd_op.") and not moves and not op.has_attr("ring_id")
+    name = programs.op_name(op)
+    if not op.name().startswith("pd_op.") or op.has_attr("ring_id") or name in kinds.STRUCTURAL:
+        return False
+    return name.removesuffix("_grad") not in kinds.AS_THEY_ARE or name in _lacking_on_cpu()
+
+
+@functools.cache
+def _lacking_on_cpu() -> set[str]:
+    """Some ops that only move values have their 16-bit kernels for eager views alone."""
+
+    def has(keys: list[str], dtype: str) -> bool:
+        return f"(CPU, Undefined(AnyLayout), {dtype})" in keys
+
+    kernels = core._get_registered_phi_kernels("all").items()
+    return {
+        name for name, keys in kernels if has(keys, "float32") and not all(has(keys, d) for d in _DTYPE_CODES)
+    }
 
 
 def _is_half(value: Value) -> bool:

@@ -98,14 +98,15 @@ def _convert_weight(convert: Op, layer: Any, weight: Tensor, device: Any, dtype:
 def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     # A program is built in 16 bits, as for a GPU. Its casts are added when it is finished.
     if not paddle.in_dynamic_mode():
-        return op(*arguments, **keywords)
+        with autocast.by_paddle():
+            return op(*arguments, **keywords)
     kernel, in_place, out = name.rstrip("_"), name.endswith("_"), keywords.get("out")
     if out is not None and kernel not in kinds.AS_THEY_ARE and _has_half(out):
         store(_run(name, op, *arguments, **(keywords | {"out": None})), out)
         return out
     if name == "cast" and not keywords and arguments[0].is_dist():
         return cast(*arguments)
-    if autocast.is_on() and not in_place and name != "cast":
+    if autocast.is_on() and not in_place and name != "cast" and "_grad" not in name:
         arguments, keywords = autocast.cast_inputs(name, arguments, keywords)
     with autocast.suspended():
         if not _has_half((arguments, keywords)) or _runs_as_it_is(name, arguments):
@@ -123,7 +124,7 @@ def _runs_as_it_is(name: str, arguments: tuple[Any, ...]) -> bool:
     # On a mesh, even an op that only moves values may reshard them.
     if name in kinds.MOVING and name != "cast":
         return not any(tensor.is_dist() for tensor in float_tensors(arguments))
-    return name.rstrip("_") in kinds.AS_THEY_ARE
+    return name.rstrip("_").removesuffix("_grad") in kinds.AS_THEY_ARE
 
 
 def _has_half(given: Any) -> bool:

@@ -13,22 +13,21 @@ _COLLECTIVE = """
     all_gather all_reduce all_to_all broadcast c_allreduce_sum c_concat c_identity c_split mp_allreduce_sum
     partial_allgather reduce reduce_scatter sync_calc_stream sync_comm_stream
 """
-#: These choose their results' dtypes themselves.
-_SELF_TYPED = "fused_linear_param_grad_add run_program"
+#: These choose their results' dtypes themselves. All but the last are stand-ins for fused kernels.
+_SELF_TYPED = """
+    fast_ln fast_rms_norm flash_attn flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked
+    flashmask_attention fused_bias_residual_layernorm fused_gemm_epilogue fused_linear_param_grad_add
+    fused_rms_norm_ext fused_rms_norm_quant fused_rotary_position_embedding fused_softmax_mask_upper_triangle
+    memory_efficient_attention rms_norm run_program
+"""
 MOVING = frozenset(_MOVING.split())
 AS_THEY_ARE = MOVING.union(_COLLECTIVE.split(), _SELF_TYPED.split())
 
 #: The first result has the first input's dtype, whatever the weights have. The rest are float32 statistics.
-WITH_STATISTICS = frozenset(
-    """
-    batch_norm fast_ln fast_rms_norm flash_attn flash_attn_qkvpacked flash_attn_unpadded
-    flash_attn_varlen_qkvpacked flashmask_attention fused_rms_norm_ext group_norm instance_norm layer_norm
-    rms_norm sync_batch_norm
-    """.split()  # noqa: SIM905
-)
+WITH_STATISTICS = frozenset(("batch_norm", "group_norm", "instance_norm", "layer_norm", "sync_batch_norm"))
 
-#: Every result has the first input's dtype. Any other tensor only holds a setting, a table or a mask.
-LIKE_THE_FIRST = frozenset(("clip", "dropout", "fused_rotary_position_embedding", "pow", "scale"))
+#: Every result has the first input's dtype. Any other tensor only holds a setting.
+LIKE_THE_FIRST = frozenset(("clip", "dropout", "pow", "scale"))
 
 #: A GPU refuses these unless all their inputs have one dtype.
 OF_ONE_DTYPE = frozenset(

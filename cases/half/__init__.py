@@ -1,0 +1,1 @@
+"""What only half precision has: master weights, master gradients and a loss scaler."""
