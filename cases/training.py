@@ -60,12 +60,11 @@ def arguments(rank: Rank, recipe: Recipe, **more: Any) -> dict[str, Any]:
         max_steps=recipe.steps,
         max_grad_norm=recipe.clip,
         learning_rate=LEARNING_RATE,
-        weight_decay=0.1,
         bf16=recipe.precision == "bfloat16",
         fp16=recipe.precision == "float16",
         scale_loss=128,  # The default overflows at first, and those steps would update nothing.
         remove_unused_columns=False,
-        **{**more, **recipe.arguments},
+        **{"weight_decay": 0.1, **more, **recipe.arguments},
     )
 
 

@@ -1,9 +1,9 @@
 """What a job is handed: its place in the layout, and the means to record what it computes."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,7 @@ from harness.errors import HarnessError
 from harness.layout import GRID, Device, Layout
 from harness.trace.arrays import load
 from harness.trace.assembly import read_tensor
+from harness.trace.facts import KEYS, Fact
 from harness.trace.grid import position
 from harness.trace.reader import Array, Trace, read_trace
 from harness.trace.writer import TraceWriter
@@ -33,6 +34,18 @@ class Probe:
     stock_gradients: bool = False
     #: In a calibration run, the half precision that the baseline was seen to compute in, if any.
     precision: str | None = None
+    #: The weights to seed where the job does not seed them all. None if nobody has found out which.
+    random_weights: frozenset[str] | None = None
+    #: A job that needs `random_weights` declares digests of its weights, and ends before it trains.
+    survey: bool = False
+    #: With ``resume_under=``, the first run saves a checkpoint in this folder midway and ends...
+    save_to: Path | None = None
+    #: ...and the second goes on from the checkpoint in this folder.
+    resume_from: Path | None = None
+
+
+class EndOfRun(BaseException):
+    """Leaves a job that has done all that its probe asks. Its trace is finished as usual."""
 
 
 class Rank:
@@ -62,6 +75,7 @@ class Rank:
         #: For checkpoints, a Trainer's output and the like. It is deleted when the job ends.
         self.scratch = scratch
         self._writer = writer
+        self._at_end: list[Callable[[], None]] = []
 
     def __repr__(self) -> str:
         return f"<rank {self.index} of {self.layout} on {self.device}>"
@@ -113,6 +127,14 @@ class Rank:
         except (TypeError, ValueError) as error:
             raise HarnessError(f"cannot declare {key!r}: {error}") from None
 
+    def observe(self, fact: Fact) -> None:
+        """Store what the Paddle helpers saw of a stage, for the comparison to judge."""
+        self._writer.facts.setdefault(KEYS[type(fact)], []).append(asdict(fact))
+
+    def at_end(self, action: Callable[[], None]) -> None:
+        """Call `action` once the job has ended well, before its trace is finished."""
+        self._at_end.append(action)
+
     def followed(self, name: str, step: int = 0) -> Array | None:
         """The baseline's whole tensor, read-only. None if no baseline is followed, or it has no such one."""
         if self._baseline is None or (name, step) not in self._baseline.pieces:
@@ -148,7 +170,10 @@ def recording(
     temporary = nullcontext(scratch) if scratch else TemporaryDirectory(prefix="multigpu-")
     with temporary as place, closing(TraceWriter(folder, index)) as writer:
         rank = Rank(index, layout, device, seed, probe or Probe(), writer, Path(place))
-        yield rank
+        with suppress(EndOfRun):
+            yield rank
+        for action in rank._at_end:
+            action()
         if noted := changes.take():
             rank.declare("changes", noted)
         writer.finish(layout, rank.coordinates, device=device, seed=seed, run=run)

@@ -38,6 +38,7 @@ def check_trainer(parity: Any, setup: Setup, layout: str) -> ParityResult:
     for ran in ranks:
         for name, claimed in claims.items():
             _require(name, ran[name], claimed)
+    assert not result.trace.facts.get("masks"), "dropout is still on, although the Trainer turns it off"
     for step in range(setup.recipe.steps if setup.recipe.clip else 0):
         assert result.tensor("grad_norm", step) > setup.recipe.clip, "the clipping never triggered"
     return result

@@ -56,7 +56,7 @@ TRAINERS = [
     bug("B13", "sparse_evaluation", "pp2", "sparse-fused", Kto(Recipe(accumulation=2), evaluate=True),
         r": 2 of \d+ tensors\s+first: +eval_loss holds NaN"),
     bug("B14", "dpo_reference", "single", "fused", Dpo(), WANTS_NONE.format(0)),
-    bug("B15", "dropout", "single", "dense", Kto(lora=True, lora_dropout=0.1), r"dropout is live \(p=0.1\)"),
+    bug("B15", "dropout", "tp2", "dense", Kto(lora=True, lora_dropout=0.1), "dropout is still on"),
 ]
 # fmt: on
 

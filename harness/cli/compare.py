@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
     from harness.compare.calibration import read_calibration
     from harness.compare.explanation import describe
-    from harness.compare.judge import judge
+    from harness.compare.stages.whole_run import judge_run
     from harness.compare.tolerances import Tolerance
     from harness.trace.reader import read_trace
 
@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> int:
     if baseline.facts.get("stock_gradients") != other.facts.get("stock_gradients"):
         parser.error("only one trace is from `multigpu record`, and the other applied different gradients")
     calibration = read_calibration(baseline, other.followed)
-    verdict = judge(baseline, other, calibration=calibration, tolerances=overrides)
+    verdict = judge_run(baseline, other, calibration, overrides)
     for role, trace in (("baseline:", baseline), ("other:", other)):
         print(
             f"{role:10}{trace.folder} ({trace.layout} on {trace.ranks[0].device}, seed {trace.ranks[0].seed})"

@@ -97,12 +97,25 @@ def _record_all_ranks(options: argparse.Namespace, layout: Layout, job: Standalo
     print(f"{options.output}: {len(trace.pieces)} tensors of {layout} on {runner.device}")
 
 
+def _survey_on_one_card(options: argparse.Namespace, job: Standalone) -> frozenset[str]:
+    """Launched ranks run once, so each finds the job's random weights in processes of its own."""
+    from harness.parity import Case, Runner
+    from harness.parity.survey import find_random_weights
+
+    settings = {"device": options.device, "timeout": options.timeout}
+    with (
+        tempfile.TemporaryDirectory() as work,
+        closing(Runner(Path(work), seed=options.seed, **settings)) as runner,
+    ):
+        return find_random_weights(Case(runner, "survey"), job.job, None)
+
+
 def _record_this_rank(
     options: argparse.Namespace, layout: Layout, job: Standalone, member: ExternalRank
 ) -> None:
     from harness.paddle.environment import choose_device
     from harness.paddle.setup.cluster import external_rank
-    from harness.rank import recording
+    from harness.rank import Probe, recording
     from harness.trace.reader import manifest_path
 
     if len(member.endpoints) != layout.world_size:
@@ -115,9 +128,12 @@ def _record_this_rank(
         raise HarnessError(f"{options.output} holds a trace: name a new folder, or delete that one")
     # The launcher draws new ports for each job.
     run = f"{os.environ.get('PADDLE_MASTER')} {member.endpoints[0][1]}"
+    probe = Probe(random_weights=_survey_on_one_card(options, job))
     with (
-        recording(output, member.index, layout, device=device, seed=options.seed, run=run) as rank,
         external_rank(member, device),
+        recording(
+            output, member.index, layout, device=device, seed=options.seed, probe=probe, run=run
+        ) as rank,
     ):
         job(rank)
     print(f"{options.output}: rank {member.index} of {layout} on {device} is recorded")

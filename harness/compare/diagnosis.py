@@ -13,7 +13,7 @@ from harness.compare.mismatch import Mismatch
 from harness.compare.verdict import Check
 from harness.layout import GRID, Layout
 from harness.trace.assembly import Copy
-from harness.trace.names import kind_of, name_ranks
+from harness.trace.names import kind_of, name_ranks, stage_of
 from harness.trace.reader import Trace
 
 #: Pairs of slices are tried against each other up to this many slices.
@@ -210,7 +210,7 @@ def _clipped(first: Check, clipping: Clipping) -> Iterator[str]:
 
 
 def _timing(checks: Sequence[Check], first: Check, followed: bool) -> Iterator[str]:
-    before = checks[: checks.index(first)]
+    before = [] if stage_of(first.name) else checks[: checks.index(first)]
     if kind_of(first.name) == "weight":
         if any(kind_of(check.name) == "grad" and check.step == first.step for check in before):
             yield "the gradients match and the updated weights do not: the fault is in the optimiser's update"

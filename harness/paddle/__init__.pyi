@@ -4,6 +4,8 @@ from .model.topology import init_mesh as init_mesh
 from .model.topology import local_batch as local_batch
 from .model.weights import seed_weights as seed_weights
 from .recorder.loop import watch as watch
+from .stages.sampling import watch_data as watch_data
+from .stages.saving import check_saved as check_saved
 from .trainers.layout_options import trainer_options as trainer_options
 from .trainers.trainer import sample_digest as sample_digest
 from .trainers.trainer import watch_trainer as watch_trainer

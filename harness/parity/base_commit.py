@@ -15,7 +15,8 @@ from harness.parity.baseline import SINGLE, run_baseline, run_calibration
 from harness.parity.inputs import imported_files
 from harness.parity.known_bugs import WorkedAround
 from harness.parity.runner import Case, Job
-from harness.rank import Probe, Rank
+from harness.parity.survey import probe_like
+from harness.rank import Rank
 from harness.script import Script
 from harness.trace.reader import Trace, read_trace
 
@@ -93,7 +94,7 @@ def check_against_base(
         return
 
     folder = case.runner.new_folder(f"rerun-{case.name}")
-    case.run("rerun", job, SINGLE, folder, Probe(follow=expected.trace.folder), timeout)
+    case.run("rerun", job, SINGLE, folder, probe_like(expected.trace, follow=True), timeout)
     trace, calibration = read_trace(folder), None
     if expected.trace.facts.get("seeded"):
         calibration = run_calibration(on_base, expected, timeout, follow=trace.followed)

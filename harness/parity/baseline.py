@@ -4,7 +4,7 @@ import fcntl
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from harness.layout import Layout
 from harness.parity.identity import identify
 from harness.parity.inputs import unchanged, watched
 from harness.parity.runner import Case, Job
+from harness.parity.survey import probe_like, run_surveyed
 from harness.rank import Probe
 from harness.results import JobKind
 from harness.trace.reader import Trace, data_path, manifest_path, read_trace
@@ -52,7 +53,7 @@ def run_baseline(case: Case, job: Job, timeout: float | None, *, layers: bool = 
     identity = identify(job, runner.device, runner.seed, layers, case.import_path)
     if identity is None:
         folder = runner.new_folder(f"{kind}-{case.name}")
-        [result] = case.run(kind, job, SINGLE, folder, probe, timeout)
+        [result] = run_surveyed(case, kind, job, SINGLE, folder, probe, timeout)
         return Baseline(job, read_trace(folder), result)
     # The lock file lists the folders of this job's finished baselines, the newest last.
     with _locked(runner.folder / f".{identity.digest}.lock") as lock_file:
@@ -63,7 +64,7 @@ def run_baseline(case: Case, job: Job, timeout: float | None, *, layers: bool = 
                 return Baseline(job, trace, cloudpickle.loads(_returned(folder).read_bytes()))
         folder = runner.new_folder(f"{kind}-{case.name}")
         watching = watched(job, identity.files, folder / "inputs.json")
-        [result] = case.run(kind, watching, SINGLE, folder, probe, timeout)
+        [result] = run_surveyed(case, kind, watching, SINGLE, folder, probe, timeout)
         _returned(folder).write_bytes(cloudpickle.dumps(result))
         lock_file.write(f"{folder.name}\n")
         return Baseline(job, read_trace(folder), result)
@@ -80,9 +81,8 @@ def run_calibration(case: Case, baseline: Baseline, timeout: float | None, *, fo
 
         def nudged(perturbation: int) -> Trace:
             folder = case.runner.new_folder(f"calibration-{case.name}")
-            probe = Probe(
-                perturbation, follow=trace.folder if follow else None, precision=half_precision(trace)
-            )
+            like = probe_like(trace, follow=follow)
+            probe = replace(like, perturbation=perturbation, precision=half_precision(trace))
             case.run("calibration", baseline.job, SINGLE, folder, probe, timeout)
             return read_trace(folder)
 

@@ -4,21 +4,26 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from harness.compare.calibration import Calibration
 from harness.compare.explanation import ParityError
-from harness.compare.judge import judge
 from harness.compare.layers import first_wrong_layer
 from harness.compare.measure import pair
+from harness.compare.stages.resumed import judge_first_half, judge_second_half
+from harness.compare.stages.whole_run import judge_run
 from harness.compare.tolerances import Tolerance, as_tolerances
 from harness.compare.verdict import Check, Verdict
 from harness.errors import JobError, short_path
 from harness.layout import Layout
-from harness.parity.baseline import run_baseline, run_calibration
+from harness.parity.baseline import Baseline, run_baseline, run_calibration
 from harness.parity.runner import Case, Job
+from harness.parity.survey import probe_like
 from harness.rank import Probe
 from harness.trace.assembly import read_tensor
-from harness.trace.names import kind_of
+from harness.trace.names import kind_of, stage_of
 from harness.trace.reader import Array, Trace, read_trace
 
 
@@ -53,18 +58,56 @@ def check_parity(
     timeout: float | None = None,
     follow: bool = True,
     localise: bool = True,
+    resume_under: str | Layout | None = None,
 ) -> ParityResult:
-    """Raise ParityError unless `job` computes under `layout` what it, or `baseline`, computes on one card."""
+    """Raise ParityError unless `job` computes under `layout` what it, or `baseline`, computes on one card.
+
+    With `resume_under` the job saves midway and goes on under that layout, whose result is returned.
+    """
     layout, overrides = Layout.parse(layout), as_tolerances(tolerances)
+    second = None if resume_under is None else Layout.parse(resume_under)
     single_card = job if baseline is None else baseline
-    case.admit(job, layout, timeout)
+    for each in filter(None, (layout, second)):
+        case.admit(job, each, timeout)
     case.admit(single_card, Layout(), timeout)
     with _labelled("the single-card baseline failed"):
         expected = run_baseline(case, single_card, timeout)
-    measured = bool(expected.trace.facts.get("seeded"))
-    folder = case.runner.new_folder(case.name)
-    probe = Probe(follow=expected.trace.folder if follow else None)
+    probe, same_job = probe_like(expected.trace, follow=follow), single_card == job
 
+    def conclude(results: list[Any], trace: Trace, verdict: Verdict) -> ParityResult:
+        case.attach(trace.folder, verdict)
+        if not verdict.passed:
+            raise ParityError.of(verdict, f"logs:   {short_path(trace.folder / 'workerlog.0')}")
+        return ParityResult(results, expected.result, verdict, trace, expected.trace)
+
+    if second is None:
+        results, trace, calibration = _run_calibrated(case, job, layout, probe, expected, timeout)
+        verdict = judge_run(expected.trace, trace, calibration, overrides, same_job=same_job)
+        if localise and _worth_localising(verdict, trace, expected.trace):
+            layer = _localise(case, job, single_card, layout, timeout, follow, verdict.failures[0])
+            verdict = replace(verdict, diagnosis=(*verdict.diagnosis, *layer))
+        return conclude(results, trace, verdict)
+
+    with TemporaryDirectory(prefix="checkpoint-", dir=case.runner.folder) as folder:
+        saving = replace(probe, save_to=Path(folder))
+        results, first, calibration = _run_calibrated(case, job, layout, saving, expected, timeout)
+        conclude(
+            results, first, judge_first_half(expected.trace, first, calibration, overrides, same_job=same_job)
+        )
+        # A Trainer makes a folder for each checkpoint, and a plain loop may not.
+        resuming = replace(probe, resume_from=next(Path(folder).glob("checkpoint-*"), Path(folder)))
+        with _labelled(f"resuming the checkpoint of {layout} under {second} failed"):
+            results, trace, _ = _run_calibrated(case, job, second, resuming, expected, timeout)
+    verdict = judge_second_half(expected.trace, first, trace, calibration, overrides, same_job=same_job)
+    return conclude(results, trace, verdict)
+
+
+def _run_calibrated(
+    case: Case, job: Job, layout: Layout, probe: Probe, expected: Baseline, timeout: float | None
+) -> tuple[list[Any], Trace, Calibration | None]:
+    """Run the layout beside the baseline's calibration, unless that is stored."""
+    measured, follow = bool(expected.trace.facts.get("seeded")), probe.follow is not None
+    folder = case.runner.new_folder(case.name)
     pool = ThreadPoolExecutor(1)
     beside = [pool.submit(run_calibration, case, expected, timeout, follow=follow)] if measured else []
     pool.shutdown(wait=False)
@@ -74,20 +117,12 @@ def check_parity(
         # Calibration runs see the test's environment, so they end before it does. Ctrl-C does not wait.
         wait(beside)
         raise
-    trace, calibration = read_trace(folder), None
-    if measured:
-        with _labelled("a calibration run of the single-card baseline failed"):
-            beside[0].result()
-            calibration = run_calibration(case, expected, timeout, follow=trace.followed)
-
-    verdict = judge(expected.trace, trace, calibration=calibration, tolerances=overrides)
-    if localise and _worth_localising(verdict, trace, expected.trace):
-        layer = _localise(case, job, single_card, layout, timeout, follow, verdict.failures[0])
-        verdict = replace(verdict, diagnosis=(*verdict.diagnosis, *layer))
-    case.attach(folder, verdict)
-    if not verdict.passed:
-        raise ParityError.of(verdict, f"logs:   {short_path(folder / 'workerlog.0')}")
-    return ParityResult(results, expected.result, verdict, trace, expected.trace)
+    trace = read_trace(folder)
+    if not measured:
+        return results, trace, None
+    with _labelled("a calibration run of the single-card baseline failed"):
+        beside[0].result()
+        return results, trace, run_calibration(case, expected, timeout, follow=trace.followed)
 
 
 @contextmanager
@@ -102,8 +137,10 @@ def _labelled(which: str) -> Iterator[None]:
 
 def _worth_localising(verdict: Verdict, *traces: Trace) -> bool:
     first = verdict.first
-    # No layer has a part in the data, or in an update from the right gradient.
-    numerical = first is not None and not first.problem and kind_of(first.name) not in ("input", "weight")
+    # No layer has a part in the stages around training, or in an update from the right gradient.
+    numerical = first is not None and not (
+        (first.problem and not first.fit_ratio) or stage_of(first.name) or kind_of(first.name) == "weight"
+    )
     return numerical and all(trace.facts.get("layer_probes") for trace in traces)
 
 
@@ -113,7 +150,7 @@ def _localise(
     try:
         expected = run_baseline(case, single_card, timeout, layers=True).trace
         folder = case.runner.new_folder(f"rerun-{case.name}")
-        probe = Probe(layers=True, follow=expected.folder if follow else None)
+        probe = replace(probe_like(expected, follow=follow), layers=True)
         case.run("rerun", job, layout, folder, probe, timeout)
         line = first_wrong_layer(expected, read_trace(folder), first)
     except Exception as error:

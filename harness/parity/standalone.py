@@ -11,6 +11,7 @@ from harness.errors import HarnessError
 from harness.layout import Layout
 from harness.parity.baseline import Baseline, run_calibration
 from harness.parity.runner import Case, Job
+from harness.parity.survey import run_surveyed
 from harness.rank import Probe, Rank
 from harness.trace.reader import Trace, read_trace
 
@@ -56,7 +57,7 @@ def record(case: Case, job: Standalone, layout: Layout) -> Trace:
     """Run the job in the case's folder. A single card's trace gets its calibration too."""
     case.admit(job, layout, None)
     folder = case.runner.new_folder("trace")
-    case.run("launch", job, layout, folder, Probe(), None)
+    run_surveyed(case, "launch", job, layout, folder, Probe(), None)
     trace = read_trace(folder)
     if not trace.pieces:
         raise HarnessError("the job recorded nothing: call rank.record, watch or watch_trainer in it")

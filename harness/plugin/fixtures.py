@@ -60,6 +60,7 @@ def parity_for(item: pytest.Item) -> Callable[..., ParityResult]:
         tolerances: Mapping[str, float | Tolerance] | None = None,
         timeout: float | None = None,
         follow: bool = True,
+        resume_under: str | Layout | None = None,
         workarounds: str | Iterable[str] = (),
     ) -> ParityResult:
         __tracebackhide__ = True
@@ -75,6 +76,7 @@ def parity_for(item: pytest.Item) -> Callable[..., ParityResult]:
                     layout,
                     baseline=single_card,
                     follow=follow,
+                    resume_under=resume_under,
                     localise=localise,
                     **options,
                 )

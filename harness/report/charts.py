@@ -4,16 +4,18 @@ import math
 from dataclasses import dataclass
 
 from harness.compare.verdict import Check, Verdict
-from harness.trace.names import kind_of
+from harness.trace.names import kind_of, stage_of
 
 WIDTH, HEIGHT = 340, 170
 LEFT, RIGHT, TOP, BOTTOM = 62, 330, 12, 146
 #: A map shows at most this many rows and steps. A case that passed needs fewer.
 _ROWS, _PASSED_ROWS, _STEPS = 60, 24, 12
 _PHASES = {
+    **dict.fromkeys(("loading", "initialising", "resuming"), "start"),
     **dict.fromkeys(("input", "output", "value"), "forward"),
     **dict.fromkeys(("output_grad", "grad", "grad_norm"), "gradient"),
     "weight": "update",
+    "saving": "save",
 }
 
 
@@ -68,14 +70,15 @@ class ErrorMap:
 def _row(check: Check) -> str:
     """A weight shares a row with its gradient."""
     kind, _, rest = check.name.partition(" ")
-    return rest if kind in ("grad", "weight") and rest else check.name
+    return rest if kind in ("loaded", "restored", "grad", "weight") and rest else check.name
 
 
 def error_map(verdict: Verdict) -> ErrorMap:
     """Where there are too many to show: the first failures, then the tensors nearest their allowance."""
     rows: dict[str, dict[tuple[str, int], Check]] = {}
     for check in verdict.checks:
-        rows.setdefault(_row(check), {})[_PHASES[kind_of(check.name)], check.step] = check
+        phase = _PHASES.get(stage_of(check.name) or "") or _PHASES[kind_of(check.name)]
+        rows.setdefault(_row(check), {})[phase, check.step] = check
     ranked = [*verdict.failures, *sorted(verdict.checks, key=lambda check: -check.ratio)]
     names = set(list(dict.fromkeys(map(_row, ranked)))[: _PASSED_ROWS if verdict.passed else _ROWS])
     steps = list(dict.fromkeys(check.step for check in ranked))

@@ -99,6 +99,34 @@ def load(path: Path, blob: Blob) -> Array:
         return np.frombuffer(file.read(blob.end - blob.offset), blob.disk_dtype).reshape(blob.shape)
 
 
+def read_safetensors(path: Path) -> dict[str, Array]:
+    """The float tensors of anybody's safetensors file."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(values_start(file) - 8))
+    # PaddleNLP writes bfloat16 as NumPy holds it, in U16.
+    floats: dict[str, Storage] = {
+        "F64": "float64",
+        "F32": "float32",
+        "F16": "float16",
+        "BF16": "bfloat16",
+        "U16": "bfloat16",
+    }
+    return {
+        key: widened(
+            load(path, Blob(key, entry["data_offsets"][0], floats[entry["dtype"]], tuple(entry["shape"])))
+        )
+        for key, entry in header.items()
+        if entry.get("dtype") in floats
+    }
+
+
+def widened(values: Array) -> Array:
+    """The bits of bfloat16 values as float32, and any other values as they are."""
+    if values.dtype != np.uint16:
+        return values
+    return np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
 def checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.errors import HarnessError
+from harness.trace.arrays import widened
 from harness.trace.grid import Grid
 from harness.trace.names import Key, name_ranks
 from harness.trace.placement import AssemblyError, Placement, Window, place_by_index, windows
@@ -31,7 +32,7 @@ class Term:
         blob = self.piece.record.values
         values = load(self.piece.path, blob).reshape(self.placement.shape)[crop[0]]
         if blob.dtype == "bfloat16":
-            values = np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
+            values = widened(values)
         values = values.astype(dtype)
         return crop[1], values if self.factor == 1 else np.asarray(values / self.factor)
 

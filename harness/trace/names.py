@@ -1,7 +1,27 @@
 """What a recorded name says about its tensor: its kind, and so its place in a step."""
 
 #: In the order in which a step computes them. A "value" is the loss, or any name of no other kind.
-KINDS = ("input", "output", "value", "output_grad", "grad", "grad_norm", "weight")
+KINDS = ("loaded", "input", "output", "value", "output_grad", "grad", "grad_norm", "weight")
+
+_STAGES = {
+    "loaded ": "loading",
+    "initial ": "loading",
+    "initialised ": "initialising",
+    "restored ": "resuming",
+    "input ": "data",
+    "dropout in ": "dropout",
+    "eval_": "evaluation",
+    "evaluated ": "evaluation",
+    "saved ": "saving",
+}
+#: A run evaluates and saves the weights that the step has updated.
+_AROUND_A_STEP: dict[str | None, int] = {
+    "loading": -3,
+    "initialising": -2,
+    "resuming": -1,
+    "evaluation": len(KINDS),
+    "saving": len(KINDS) + 1,
+}
 
 #: A recorded name and its step.
 Key = tuple[str, int]
@@ -14,11 +34,15 @@ def kind_of(name: str) -> str:
     return "grad" if name.endswith(".grad") else "value"
 
 
+def stage_of(name: str) -> str | None:
+    """The stage of the run that a name belongs to, or None for training itself."""
+    return next((stage for prefix, stage in _STAGES.items() if name.startswith(prefix)), None)
+
+
 def position(key: Key) -> tuple[int, int]:
     """A sort key for execution order. A stable sort keeps the recording order within a kind."""
     name, step = key
-    # A Trainer evaluates the weights that the step has updated.
-    return step, len(KINDS) if name.startswith("eval_") else KINDS.index(kind_of(name))
+    return step, _AROUND_A_STEP.get(stage_of(name), KINDS.index(kind_of(name)))
 
 
 def name_ranks(ranks: tuple[int, ...] | list[int]) -> str:

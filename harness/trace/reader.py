@@ -1,7 +1,8 @@
 """The stored form of what each rank recorded, and reading it back. See docs/traces.md."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -121,6 +122,14 @@ class Trace:
     @property
     def checksums(self) -> tuple[int, ...]:
         return tuple(manifest.data_crc32 for manifest in self.ranks)
+
+    def only(self, wanted: Callable[[Key], bool]) -> "Trace":
+        """This trace without the records that are not wanted."""
+        kept = (
+            replace(manifest, records=tuple(r for r in manifest.records if wanted((r.name, r.step))))
+            for manifest in self.ranks
+        )
+        return replace(self, ranks=tuple(kept))
 
 
 def read_trace(folder: Path, *, verify: bool = False) -> Trace:

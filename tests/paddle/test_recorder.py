@@ -80,9 +80,8 @@ def test_a_wrongly_stated_split_is_red(parity):
     assert "first wrong layer: the model (what it hands to down," in text
 
 
-def test_live_dropout_is_named(parity):
-    with pytest.raises(JobError, match=r"dropout is live \(p=0.1\)"):
-        parity(fleet_job(dropout=0.1), "tp2")
+def test_the_arithmetic_is_compared_without_dropout(parity):
+    parity(fleet_job(dropout=0.1), "dp2", baseline=fleet_job())
 
 
 def test_different_data_is_named(parity):

@@ -42,6 +42,7 @@ LlamaForCausalLM = auto.LlamaForCausalLM3DAuto
 """
     script = edited(
         ("@dataclass\n", f"{imports}\n@dataclass\n"),
+        ("    trainer.save_model()\n", ""),  # It writes no weights (B51).
         ("args=args,", "args=args, criterion=auto.LlamaPretrainingCriterion3DAuto(config),"),
     )
     result = parity(Script(script, *FLAGS, "--enable_auto_parallel", 1), "tp2-sp-pir")

@@ -19,7 +19,7 @@ from harness.paddle.model.naming import unwrapped
 from harness.paddle.model.partitioning import Weight, local, mesh_region, place_weights, whole_value
 from harness.paddle.model.topology import locate
 from harness.paddle.recorder import eager_taps, static_taps
-from harness.paddle.recorder.dropout import refuse_dropout
+from harness.paddle.recorder.dropout import DropoutTaps
 from harness.paddle.recorder.layer_taps import LayerTaps
 from harness.paddle.recorder.observer import LayoutObserver
 from harness.paddle.recorder.scaling import ScalerTaps
@@ -64,7 +64,7 @@ class Recorder:
         self._updates = UpdateSizes(rank)
         self._start = StartingWeights(rank, model)
         rank.declare("layer_probes", True)
-        refuse_dropout()
+        DropoutTaps(rank, self._model, lambda: self.steps)
         self._clips = any(map(eager_taps.clips_by_global_norm, optimizers))
         eager_taps.install(optimizers, self._take_gradient, self._take_norm)
         self._scaler = ScalerTaps(rank, optimizers)
@@ -86,6 +86,10 @@ class Recorder:
     def split_weights(self) -> list[str]:
         """The weights of which this rank really holds only a part."""
         return [w.name for w in self._weights.values() if tuple(self._value(w).shape) != w.region.shape]
+
+    def held(self) -> list[tuple[Weight, Any]]:
+        """Each weight of this rank, with the part of it that the rank holds now."""
+        return [(weight, self._value(weight)) for weight in self._weights.values()]
 
     def step(self, loss: Any) -> None:
         """End a step. `loss` is this rank's, or None on a pipeline stage that does not compute it."""

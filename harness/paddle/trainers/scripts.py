@@ -1,87 +1,127 @@
 """Running an unmodified training script in a rank.
 
 The Trainer's package is patched as soon as the script imports it: the arguments get the layout, and the
-Trainer is watched when it starts to train. The script is left once it has trained.
+Trainer is watched when it starts to train. From then on, what the script writes goes to the job's scratch
+folder. The run ends with the script, or where it would train a second time.
 """
 
 import functools
+import itertools
+import json
 import runpy
 import sys
-import zlib
-from contextlib import suppress
+import time
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import paddle
 import wrapt
 
+from harness import changes
 from harness.errors import HarnessError
-from harness.paddle.model.weights import seed_weights
+from harness.paddle.environment import cache_folder
+from harness.paddle.stages.evaluation import shorten_evaluation
 from harness.paddle.trainers.arguments import lay_out_arguments
 from harness.paddle.trainers.trainer import watch_trainer
 from harness.patching import around, replace
-from harness.rank import Rank
+from harness.rank import EndOfRun, Rank
+from harness.recording.redirection import redirected_writes
 
-#: A run trains from its first step, and leaves no trace in the folders that the script's flags name.
-_TRAIN_ONLY = {
-    "do_train": True,
-    "do_eval": False,
-    "evaluation_strategy": "no",
-    "load_best_model_at_end": False,
-    "resume_from_checkpoint": None,
-    "logging_dir": None,
-    "output_signal_dir": None,
-}
-
-
-class _Trained(BaseException):
-    """Leaves the script once its Trainer has trained, before it saves or evaluates."""
+#: A run trains, and leaves no trace in the folders that the script's flags name.
+_ALWAYS = {"do_train": True, "logging_dir": None, "output_signal_dir": None, "save_total_limit": None}
 
 
 def run(rank: Rank, path: Path, arguments: list[str], steps: int, batch_size: int | None) -> None:
-    for package in ("paddlenlp", "paddleformers"):
-        wrapt.register_post_import_hook(
-            functools.partial(_attach, rank, steps, batch_size), f"{package}.trainer"
-        )
     if rank.world_size == 1:
         # Scripts and Trainers that expect a cluster call this, which crashes on one card.
         replace(paddle.distributed.fleet, "distributed_model", lambda model: model)
     sys.argv[:] = [str(path), *arguments]
     sys.path.insert(0, str(path.resolve().parent))
-    with suppress(_Trained):
+    with ExitStack() as until_the_end:
+        hooks = _ScriptHooks(rank, steps, batch_size, until_the_end)
+        for package in ("paddlenlp", "paddleformers"):
+            wrapt.register_post_import_hook(hooks.attach, f"{package}.trainer")
         try:
             runpy.run_path(str(path), run_name="__main__")
         except SystemExit as end:
             if end.code:
                 raise
+    if not hooks.trained:
         raise HarnessError(
             f"{path} ended without calling train() on a PaddleNLP or PaddleFormers Trainer; "
             "for a loop of your own, write a job with seed_weights and watch"
         )
 
 
-def _attach(rank: Rank, steps: int, batch_size: int | None, package: Any) -> None:
-    laid_out = lay_out_arguments(rank, package, batch_size, _TRAIN_ONLY | {"max_steps": steps})
+class _ScriptHooks:
+    def __init__(self, rank: Rank, steps: int, batch_size: int | None, until_the_end: ExitStack) -> None:
+        self._rank, self._steps, self._batch_size = rank, steps, batch_size
+        self._until_the_end = until_the_end
+        self._run: dict[str, Any] = dict(_ALWAYS)
+        self.trained = False
 
-    @around(package.Trainer, "train")
-    def train(original: Any, trainer: Any, *_: Any, **__: Any) -> None:
-        laid_out.require_call()
-        _seed_models(rank, trainer)
+    def attach(self, package: Any) -> None:
+        self._laid_out = lay_out_arguments(self._rank, package, self._batch_size, self._run)
+        around(package.TrainingArguments, "__post_init__")(self._shorten)
+        around(package.Trainer, "train")(self._train)
+        for method in ("common_parse", "parse_dict"):
+            around(package.PdArgumentParser, method)(self._parse)
+
+    def _shorten(self, lay_out: Any, arguments: Any) -> None:
+        """The short run evaluates and saves after its last step, if the whole run would do so at all."""
+        last = _step_of(arguments.resume_from_checkpoint) + self._steps
+        self._run |= {"max_steps": last, "save_strategy": arguments.save_strategy}
+        for name, strategy in (("eval_steps", "evaluation_strategy"), ("save_steps", "save_strategy")):
+            every = getattr(arguments, name) or arguments.logging_steps
+            reached = arguments.max_steps <= 0 or every <= arguments.max_steps
+            if reached and every > last and getattr(arguments, strategy) != "epoch":
+                self._run[name] = last
+        if arguments.load_best_model_at_end and "save_steps" in self._run:
+            self._run.setdefault("eval_steps", last)
+        lay_out(arguments)
+        # A pipeline's arguments insist on this, and scripts size their evaluation sets by it.
+        rows = arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps
+        arguments.per_device_eval_batch_size = rows
+
+    def _parse(self, parse: Any, *arguments: Any, **keywords: Any) -> Any:
+        parsed = parse(*arguments, **keywords)
+        # Pretraining scripts write an index of their corpus beside it, unless they are given this folder.
+        for group in (group for group in parsed if hasattr(group, "data_cache")):
+            changes.note("override", "data_cache is in the job's scratch folder")
+            group.data_cache = str(self._rank.scratch / "data_cache")
+            _wait_briefly_for_indexes()
+        return parsed
+
+    def _train(self, train: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._laid_out.require_call()
+        rank = self._rank
+        if self.trained:
+            changes.note("override", "the script ends where it would train a second time")
+            raise EndOfRun
+        self.trained = True
         # A script may have set its own length since its arguments were made.
-        trainer.args.max_steps = steps
+        checkpoint = arguments[0] if arguments else keywords.get("resume_from_checkpoint")
+        trainer.args.max_steps = _step_of(checkpoint) + self._steps
         # Master gradients ask for it, and the Trainer sets it only in half precision.
         vars(trainer).setdefault("amp_dtype", "bfloat16")
-        watch_trainer(rank, trainer)
-        original(trainer)
-        raise _Trained
+        shorten_evaluation(trainer)
+        watch = watch_trainer(rank, trainer)
+        allowed = filter(None, (rank.folder, rank.probe.save_to, cache_folder()))
+        self._until_the_end.enter_context(redirected_writes(rank.scratch, *allowed))
+        return watch.train(functools.partial(train, trainer), *arguments, **keywords)
 
 
-def _seed_models(rank: Rank, trainer: Any) -> None:
-    """The trained model, and each other one that the Trainer holds, such as a reference."""
-    precision = "bfloat16" if trainer.args.bf16 else "float16" if trainer.args.fp16 else None
-    seed_weights(rank, trainer.model, precision=precision)
-    seeded = set(map(id, trainer.model.parameters()))
-    for name, held in sorted(vars(trainer).items()):
-        if isinstance(held, paddle.nn.Layer) and seeded.isdisjoint(map(id, held.parameters())):
-            seed_weights(rank, held, seed=zlib.crc32(name.encode()), precision=precision)
-            seeded.update(map(id, held.parameters()))
+def _wait_briefly_for_indexes() -> None:
+    """While one rank builds an index, the others look for it every three seconds."""
+    brief = SimpleNamespace(**vars(time) | {"sleep": lambda _: time.sleep(0.02)})
+    for package, name in itertools.product(("paddlenlp", "paddleformers"), ("causal", "blendable")):
+        if hasattr(module := sys.modules.get(f"{package}.data.{name}_dataset"), "time"):
+            replace(module, "time", brief)
+
+
+def _step_of(checkpoint: Any) -> int:
+    """How many steps a checkpoint has taken. The Trainer says so if it cannot resume from it."""
+    state = Path(checkpoint, "trainer_state.json") if isinstance(checkpoint, str | Path) else None
+    return int(json.loads(state.read_text())["global_step"]) if state and state.is_file() else 0

@@ -1,26 +1,34 @@
-"""Running a PaddleNLP or PaddleFormers Trainer under a layout, and recording it."""
+"""Running a PaddleNLP or PaddleFormers Trainer under a layout, and recording it.
+
+`watch_trainer` patches one Trainer for the rest of its life. The sampler is checked when the loader is made,
+the weights once fleet has wrapped the model, and each evaluation and save as it happens.
+"""
 
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections import deque
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
-import paddle
 import paddle.distributed as dist
 
+from harness import changes
 from harness.errors import HarnessError
 from harness.paddle.recorder.loop import Recorder
-from harness.patching import around, replace
-from harness.rank import Rank
+from harness.paddle.stages import resuming
+from harness.paddle.stages.evaluation import watch_evaluation
+from harness.paddle.stages.loading import settle_weights
+from harness.paddle.stages.sampling import ordered_sampler, watch_data
+from harness.paddle.stages.saving import SaveWatch
+from harness.patching import around
+from harness.rank import EndOfRun, Rank
 from harness.recording.samples import sample_digest as sample_digest
 
 
 def watch_trainer(rank: Rank, trainer: Any, *, metrics: Sequence[str] = ()) -> TrainerWatch:
-    """Record a Trainer's run, and make it read the same global batches under any layout.
+    """Record a Trainer's whole run, and make it read the same global batches under any layout.
 
     `metrics` names logged values to compare beside the loss.
     """
@@ -35,17 +43,18 @@ class TrainerWatch:
 
     def __init__(self, rank: Rank, trainer: Any, metrics: Sequence[str]) -> None:
         self._rank, self._trainer, self._metrics = rank, trainer, metrics
-        self._batches: list[deque[int]] = []
-        self._loss = 0.0
+        #: For each loader, the digests of the batches that it has collated and the Trainer has not yet taken.
+        self._collated: list[deque[int]] = []
+        self._taken: list[int] = []
+        self._sampler_asked = self._ends_after_saving = False
+        self._first_step, self._loss = 0, 0.0
         self._logged: Mapping[str, Any] = {}
         arguments = trainer.args
-        arguments.logging_steps = 1
-        arguments.logging_strategy = type(arguments.logging_strategy)("steps")
-        # Workers would collate in other processes, out of the digests' sight.
-        arguments.dataloader_num_workers = 0
+        _log_every_step_without_workers(arguments)
         rank.declare("accumulation", arguments.gradient_accumulation_steps)
         self._auto = getattr(arguments, "enable_auto_parallel", False)
-        replace(trainer, "_get_train_sampler", self._ordered_sampler)
+        around(trainer, "train")(self.train)
+        around(trainer, "_get_train_sampler")(self._ordered_sampler)
         self._required = [
             around(trainer, "get_train_dataloader")(self._digesting_loader),
             around(trainer, "_get_item_from_loss")(self._keep_loss),
@@ -53,45 +62,77 @@ class TrainerWatch:
         around(trainer, "log")(self._log_and_end_step)
         trainer.add_callback(self._callback())
 
+    def train(self, train: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Call a Trainer's `train`, from the probe's checkpoint if it has one."""
+        if checkpoint := self._rank.probe.resume_from:
+            # Seeding comes before the checkpoint is loaded, which may hold adapters alone.
+            settle_weights(self._rank, self._trainer)
+            arguments, keywords = arguments[1:], keywords | {"resume_from_checkpoint": str(checkpoint)}
+        return train(*arguments, **keywords)
+
     def _callback(self) -> Any:
         package = [c for c in type(self._trainer).__mro__ if c.__name__ == "Trainer"][-1].__module__
         watch = self
 
         class Watch(importlib.import_module(package).TrainerCallback):  # type: ignore[misc]
             def on_train_begin(self, *_: Any, **__: Any) -> None:
-                watch.recorder = Recorder(watch._rank, watch._trainer.model, watch._trainer.optimizer)
+                watch._begin()
+
+            def on_load_data_end(self, *_: Any, **__: Any) -> None:
+                if watch._collated and watch._collated[0]:
+                    watch._taken.append(watch._collated[0].popleft())
+
+            def on_optimizer_begin(self, *_: Any, **__: Any) -> None:
+                watch._before_update()
+
+            def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+                if watch._rank.probe.save_to and resuming.is_midway(watch._trainer, watch._first_step):
+                    resuming.save_elsewhere(watch._rank, watch._trainer)
+                    control.should_save = watch._ends_after_saving = True
 
             def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
                 watch._logged = logs
 
+            def on_save(self, *_: Any, **__: Any) -> None:
+                watch._after_checkpoint()
+
         return Watch()
 
-    def _ordered_sampler(self) -> Any:
-        """The Trainers shuffle, each in its own way. This reads whole global batches in order."""
-        arguments, dataset = self._trainer.args, self._trainer.train_dataset
-        if not isinstance(dataset, Sized):
-            return None
-        rows, accumulation = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
-        step_rows = rows * arguments.dataset_world_size * accumulation
-        if len(dataset) < step_rows:
-            raise HarnessError(
-                f"one step reads {step_rows} samples, and the data set has only {len(dataset)}"
-            )
-        sampler = paddle.io.DistributedBatchSampler(
-            range(len(dataset) - len(dataset) % step_rows),
-            rows,
-            arguments.dataset_world_size,
-            arguments.dataset_rank,
-        )
-        # AutoTrainer reads all the micro-batches of a step at once.
-        sampler._acc_steps = accumulation if self._auto else 1
-        return sampler
+    def _begin(self) -> None:
+        rank, trainer = self._rank, self._trainer
+        if not rank.probe.resume_from:
+            settle_weights(rank, trainer)
+        self.recorder = Recorder(rank, trainer.model, trainer.optimizer)
+        self.recorder.steps = self._first_step = trainer.state.global_step
+        self._saves = SaveWatch(rank, trainer, self.recorder.held)
+        watch_evaluation(rank, trainer)
+
+    def _before_update(self) -> None:
+        if self._rank.probe.resume_from and self.recorder.steps == self._first_step:
+            resuming.record_state(self._rank, self._trainer, self.recorder.held())
+
+    def _after_checkpoint(self) -> None:
+        self._saves.after_checkpoint()
+        if self._ends_after_saving:
+            resuming.record_state(self._rank, self._trainer, self.recorder.held())
+            resuming.finish_saving(self._trainer)
+            raise EndOfRun
+
+    def _ordered_sampler(self, make_sampler: Any) -> Any:
+        own = make_sampler()
+        if not isinstance(self._trainer.train_dataset, Sized):
+            return own
+        # Under auto-parallel every rank has the same global batches, and `shard_dataloader` cuts them.
+        if own is not None and not self._sampler_asked and (not self._auto or hasattr(own, "nranks")):
+            watch_data(self._rank, own)
+        self._sampler_asked = True
+        return ordered_sampler(self._trainer, own)
 
     def _digesting_loader(self, make_loader: Any) -> Any:
         """Digest the samples before they are collated, since padding depends on who shares a batch."""
         collate = self._trainer.data_collator
         digests: deque[int] = deque()
-        self._batches.append(digests)
+        self._collated.append(digests)
 
         def digest_and_collate(samples: Any) -> Any:
             digests.append(sum(sample_digest(sample) for sample in samples))
@@ -99,9 +140,13 @@ class TrainerWatch:
 
         self._trainer.data_collator = digest_and_collate
         try:
-            return make_loader()
+            loader = make_loader()
         finally:
             self._trainer.data_collator = collate
+        # A stream has no sampler, and a Trainer may build a loader without asking for one.
+        if not self._sampler_asked and not self._auto and hasattr(loader, "batch_sampler"):
+            watch_data(self._rank, loader)
+        return loader
 
     def _keep_loss(self, to_number: Any, loss: Any) -> Any:
         self._loss = to_number(loss)
@@ -119,10 +164,11 @@ class TrainerWatch:
         for patch in self._required:
             patch.require_call()
         # A loader of the Trainer's own may not use its collator. Other data then shows in the loss.
-        if self._batches[0] and not getattr(arguments, "distributed_dataloader", False):
+        if self._taken and not getattr(arguments, "distributed_dataloader", False):
+            # A resumed run has also taken the batches that it skipped.
             reads = 1 if self._auto else arguments.gradient_accumulation_steps
-            digest = sum(self._batches[0].popleft() for _ in range(reads))
-            rank.record("input samples", digest, step=step, sum_over=("dp", "sharding"))
+            rank.record("input samples", sum(self._taken[-reads:]), step=step, sum_over=("dp", "sharding"))
+        self._taken.clear()
         rank.record("loss", np.float32(self._loss), step=step)
         for name, value in self._first_ranks(logs).items():
             rank.record(name, np.float32(value), step=step)
@@ -136,3 +182,14 @@ class TrainerWatch:
         if missing := [name for name, value in shared[0].items() if value is None]:
             raise HarnessError(f"the Trainer logs no {', '.join(missing)}; it logs {', '.join(logs)}")
         return shared[0]  # type: ignore[return-value]
+
+
+def _log_every_step_without_workers(arguments: Any) -> None:
+    # Workers would collate in other processes, out of the digests' sight.
+    wanted = {"logging_steps": 1, "dataloader_num_workers": 0}
+    for name, value in (wanted | {"logging_strategy": type(arguments.logging_strategy)("steps")}).items():
+        if (given := getattr(arguments, name)) != value:
+            changes.note(
+                "override", f"{name}={getattr(value, 'value', value)} (was {getattr(given, 'value', given)})"
+            )
+            setattr(arguments, name, value)

@@ -1,0 +1,1 @@
+"""Judging the stages around training, from what the ranks observed."""

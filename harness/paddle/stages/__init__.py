@@ -1,0 +1,1 @@
+"""The stages around training: loading, initialising, data, evaluation, saving and resuming."""
