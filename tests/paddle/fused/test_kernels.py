@@ -139,6 +139,20 @@ def test_autocast_sees_one_op(launch, compiled):
     launch(job, "single")
 
 
+def test_a_norm_gives_its_weights_dtype_and_float32_statistics(launch):
+    def job(rank):
+        import paddle
+        from paddle.incubate.nn.functional import fused_rms_norm_ext
+
+        pairs = [("bfloat16", "float32"), ("float32", "bfloat16")]
+        results = [
+            fused_rms_norm_ext(paddle.ones([2, 4], x), paddle.ones([4], weight)) for x, weight in pairs
+        ]
+        return [[tensor.dtype.name.lower() for tensor in result] for result in results]
+
+    assert launch(job, "single") == [[["float32", "float32"], ["bfloat16", "float32"]]]
+
+
 def test_attention_drops_weights_with_the_ordinary_op(launch):
     def job(rank):
         import paddle

@@ -27,10 +27,10 @@ def test_bad_calls_are_refused_by_name(launch):
         def rope(table, positions=None, k=None):
             return fused.fused_rotary_position_embedding(q, k, None, table, table, positions)
 
-        q, double = ones(2, 5, 4, 8), ones(2, 5, 4, 8, dtype="float64")
+        q, half = ones(2, 5, 4, 8), ones(2, 5, 4, 8, dtype="float16")
         add = _C_ops.fused_linear_param_grad_add
         for message, call in [
-            ("flash_attn needs q, k and v of one dtype", lambda: flash_attention(q, double, q)),
+            ("flash_attn needs q, k and v of one dtype", lambda: flash_attention(q, half, q)),
             ("a whole number of query heads", lambda: flash_attention(q, q[:, :, :3], q[:, :, :3])),
             (r"float32\[1, 5, 4, 8\]", lambda: flash_attention(q, q[:1], q[:1])),
             ("only when there is dropout", lambda: flash_attention(q, q, q, return_softmax=True)),
@@ -45,7 +45,7 @@ def test_bad_calls_are_refused_by_name(launch):
             ("and the 5 tokens", lambda: unpadded([0, 3, 6], 3)),
             (r"needs sin and cos of shape \[5, 8\]", lambda: rope(ones(10, 8))),
             (r"not \[2, 5, 1, 8\]", lambda: rope(ones(2, 5, 1, 8))),
-            ("every input in q's float32, not float64", lambda: rope(ones(5, 8, dtype="float64"))),
+            ("every input in q's float32, not float16", lambda: rope(ones(5, 8, dtype="float16"))),
             ("only in their heads", lambda: rope(ones(5, 8), k=q[:, :1])),
             (r"position_ids of shape \[2, 5\]", lambda: rope(ones(5, 8), ones(1, 5, dtype="int64"))),
             ("needs 5 rows of sin and cos", lambda: rope(ones(4, 8), ones(2, 5, dtype="int64"))),
@@ -55,10 +55,10 @@ def test_bad_calls_are_refused_by_name(launch):
                 lambda: fused_ln.fused_rms_norm(q, ones(1), 1.0),
             ),
             (r"needs a bias of shape \[3\]", lambda: fused.fused_linear(q, ones(8, 3), ones(1))),
-            ("needs inputs of one dtype", lambda: fused.fused_linear(double, ones(8, 3), ones(3))),
+            ("needs inputs of one dtype", lambda: fused.fused_linear(half, ones(8, 3), ones(3))),
             (
-                r"needs a float64\[8, 8\] gradient",
-                lambda: add(double, double, ones(8, 8), None, False, False),
+                r"needs a float16\[8, 8\] gradient",
+                lambda: add(half, half, ones(8, 8), None, False, False),
             ),
         ]:
             with pytest.raises(ValueError, match=message):

@@ -6,9 +6,9 @@ runs as it does on a GPU. Being ordinary ops, they get their gradients and their
 eagerly and in a compiled program.
 """
 
-from harness.paddle.cpu.fused import attention, linear, model_device, norms, rope
+from harness.paddle.cpu.fused import attention, fusing_passes, linear, model_device, norms, rope
 
 
 def install() -> None:
-    for part in (attention, linear, model_device, norms, rope):
+    for part in (attention, fusing_passes, linear, model_device, norms, rope):
         part.install()
