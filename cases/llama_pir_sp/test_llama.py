@@ -37,7 +37,16 @@ def assert_parallel(result, layout):
 
 
 @pytest.mark.parametrize(
-    "layout", ["tp2-sp-pir", "tp4-sp-pir", "dp2-tp2-sp-pir", "dp2-tp2-pp2-sp-pir", "tp2-sp", "dp2-tp2-sp"]
+    "layout",
+    [
+        "tp2-sp-pir",
+        "tp4-sp-pir",
+        "dp2-tp2-sp-pir",
+        "dp2-tp2-pp2-sp-pir",
+        "tp2-sp",
+        "dp2-tp2-sp",
+        "dp2-tp2-pp2-sp",
+    ],
 )
 def test_llama(parity, layout):
     result = parity(jobs.parallel_loop(Recipe()), layout, baseline=jobs.plain_loop(Recipe()))

@@ -148,6 +148,7 @@ def _is_internal(path: str) -> bool:
     places = (
         "/harness/collectives/",
         "/harness/paddle/cpu/",
+        "/harness/patching.py",
         "/paddle/distributed/communication/",
         "/contextlib.py",
     )

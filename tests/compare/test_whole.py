@@ -171,9 +171,9 @@ def test_the_stated_coordinates_decide_where_a_slice_goes():
 @pytest.mark.parametrize(
     ("coordinates", "message"),
     [
-        ({"tp": 0}, "ranks 0 and 1 of tp2 both sit at dp=0, pp=0, sharding=0, tp=0"),
+        ({"tp": 0}, "ranks 0 and 1 of tp2 both sit at tp=0"),
         ({"tp": 2}, "tp2 has tp positions 0 to 1, not 2"),
-        ({"ep": 0}, "rank.place takes dp, pp, sharding, tp, not ep"),
+        ({"ep": 0}, "rank.place takes dp, pp, sharding, sep, cp, tp, not ep"),
     ],
 )
 def test_coordinates_that_do_not_fill_the_grid_are_refused(tmp_path, coordinates, message):

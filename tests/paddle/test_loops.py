@@ -67,15 +67,11 @@ def test_a_job_that_checks_too_little_is_refused(launch, features, layout, cause
         launch(job(features), layout)
 
 
-@pytest.mark.parametrize(
-    ("layout", "cause"),
-    [("dp2-pir", "gave the model the same batch"), ("pp2", "use pp2-pir, or run on GPUs")],
-)
-def test_auto_parallel_jobs_are_refused_too(launch, layout, cause):
+def test_auto_parallel_jobs_are_refused_too(launch):
     def run(rank):
         from .loops import train_on_a_whole_batch
 
         train_on_a_whole_batch(rank)
 
-    with pytest.raises(JobError, match=cause):
-        launch(run, layout)
+    with pytest.raises(JobError, match="gave the model the same batch"):
+        launch(run, "dp2-pir")

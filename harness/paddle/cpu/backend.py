@@ -14,7 +14,7 @@ from paddle.base import core
 
 from harness.collectives import world
 from harness.errors import HarnessError
-from harness.paddle.cpu import auto_parallel, device_checks, kernels
+from harness.paddle.cpu import auto_parallel, device_checks, kernels, stages
 from harness.paddle.cpu.half import first_use
 from harness.paddle.cpu.process_group import ProcessGroup
 from harness.paddle.environment import endpoints
@@ -32,6 +32,7 @@ def install() -> None:
         return
     kernels.install()
     auto_parallel.install()
+    stages.install()
     device_checks.install()
     first_use.install()
 

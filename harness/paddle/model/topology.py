@@ -1,5 +1,6 @@
 """Setting Paddle up for a rank's layout, and handing the rank its share of a batch."""
 
+import platform
 from typing import Any
 
 import numpy as np
@@ -74,9 +75,9 @@ def locate(rank: Rank) -> None:
     if mesh is not None and set(mesh.dim_names) <= {"pp", "dp", "sep", "mp"}:
         at = dict(zip(mesh.dim_names, mesh_position(mesh), strict=True))
         degrees = dict(zip(mesh.dim_names, mesh.shape, strict=True))
-        if layout.pp > 1 and not layout.pir and rank.device == "cpu":
+        if layout.pp > 1 and not layout.pir and rank.device == "cpu" and platform.machine() != "x86_64":
             raise HarnessError(
-                "eager auto-parallel crashes Paddle's CPU build when there are pipeline stages; "
+                "eager auto-parallel with pipeline stages runs on x86-64 CPUs only; "
                 f"compile the model and use {layout}-pir, or run on GPUs"
             )
     elif hcg is not None:

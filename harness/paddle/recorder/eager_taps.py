@@ -9,11 +9,11 @@ import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import hybrid_parallel_optimizer
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_utils
-from paddle.distributed.fleet.utils.tensor_fusion_helper import ShardingGradView
 
 from harness.errors import HarnessError
 from harness.paddle.model.partitioning import mesh_region
 from harness.paddle.model.topology import mesh_position
+from harness.paddle.recorder.flat import FlatTensors, Segment
 from harness.patching import around, replaced
 from harness.recording.regions import Region
 
@@ -32,29 +32,32 @@ _CLIPS = (
 _FLEET_GUARD = 1e-6
 
 
-def install(optimizers: Sequence[Any], take_gradient: GradientTap, take_norm: NormTap) -> None:
+def install(
+    optimizers: Sequence[Any], flat: FlatTensors, take_gradient: GradientTap, take_norm: NormTap
+) -> None:
     shrunk_by = 1.0
-    spans: dict[str, slice] = {}
 
     def take_unshrunk(name: str, gradient: Any, region: Region | slice | None) -> Any:
         return take_gradient(name, gradient * shrunk_by if shrunk_by != 1 else gradient, region)
 
-    def tapped(parameter: Any, gradient: Any) -> tuple[Any, Any]:
+    def tapped(optimizer: Any, parameter: Any, gradient: Any) -> tuple[Any, Any]:
         if gradient is None or parameter.stop_gradient:
             return parameter, gradient
         if gradient.is_selected_rows():
             raise HarnessError(f"{parameter.name} has a sparse gradient; build its layer with sparse=False")
-        if parameter.name in spans:
-            return parameter, _tap_shard(parameter.name, gradient, take_unshrunk, spans[parameter.name])
+        if (segments := flat.inside(parameter, optimizer)) is not None:
+            return parameter, _tap_flat(segments, gradient, take_unshrunk)
         tap = _tap_on_mesh if gradient.is_dist() else _tap
         return parameter, tap(parameter.name, gradient, take_unshrunk)
 
     # `p.grad` may be unreduced, unscaled or unclipped. These calls get what is really applied.
-    def update_one(apply: Any, block: Any, pair: Any) -> Any:
-        return apply(block, _in_group(pair, lambda pair: tapped(*pair)))
+    def update_one(apply: Any, optimizer: Any, block: Any, pair: Any) -> Any:
+        return apply(block, _in_group(pair, lambda pair: tapped(optimizer, *pair)))
 
-    def update_many(apply: Any, block: Any, pairs: Any, **group: Any) -> Any:
-        return apply(block, _in_group(pairs, lambda pairs: [tapped(*pair) for pair in pairs]), **group)
+    def update_many(apply: Any, optimizer: Any, block: Any, pairs: Any, **group: Any) -> Any:
+        return apply(
+            block, _in_group(pairs, lambda pairs: [tapped(optimizer, *pair) for pair in pairs]), **group
+        )
 
     for optimizer in map(innermost, optimizers):
         if not hasattr(optimizer, "_append_optimize_op"):
@@ -64,13 +67,6 @@ def install(optimizers: Sequence[Any], take_gradient: GradientTap, take_norm: No
         _around_own(optimizer, "_append_optimize_op", update_one)
         if getattr(optimizer, "_use_multi_tensor", False):
             _around_own(optimizer, "_append_optimize_multi_tensor_op", update_many)
-
-    # Under `split_param` the optimiser gets a stand-in for each weight: a span of a padded buffer.
-    @around(ShardingGradView, "assign_slice_grad")
-    def note_span(assign: Any, view: Any, stand_in: Any) -> None:
-        end = min(view._param_end - view._index, view._param._numel())
-        spans[stand_in.name] = slice(view._param_begin - view._index, end)
-        assign(view, stand_in)
 
     # Each clip keeps its norm in a local variable, the result of its last square root.
     # PaddleFormers adds an earlier one, for its log.
@@ -107,6 +103,12 @@ def master_weight(optimizers: Sequence[Any], parameter_name: str) -> Any:
     return next((masters[parameter_name] for masters in kept if parameter_name in masters), None)
 
 
+def gathers_late(optimizer: Any) -> bool:
+    """Whether sharding gathers the updated weights during the next forward pass, and not in the step."""
+    switches = ("_broadcast_overlap", "_all_gather_overlap_forward")
+    return any(vars(each).get(switch) for each in _wrappers(optimizer) for switch in switches)
+
+
 def _around_own(optimizer: Any, method: str, hook: Callable[..., Any]) -> None:
     """Hook one optimiser's eager calls. The hook is on the class, since ``to_static`` copies optimisers."""
 
@@ -114,7 +116,7 @@ def _around_own(optimizer: Any, method: str, hook: Callable[..., Any]) -> None:
     def if_own(apply: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
         if self is not optimizer or not paddle.in_dynamic_mode():
             return apply(self, *arguments, **keywords)
-        return hook(functools.partial(apply, self), *arguments, **keywords)
+        return hook(functools.partial(apply, self), self, *arguments, **keywords)
 
 
 def _in_group(given: Any, change: Callable[[Any], Any]) -> Any:
@@ -123,9 +125,14 @@ def _in_group(given: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def innermost(optimizer: Any) -> Any:
+    return _wrappers(optimizer)[-1]
+
+
+def _wrappers(optimizer: Any) -> list[Any]:
+    """An optimiser and those inside it, the outermost first."""
     fields = getattr(optimizer, "__dict__", {})
     inner = fields.get("_inner_opt") or fields.get("_optim")
-    return optimizer if inner is None else innermost(inner)
+    return [optimizer] + ([] if inner is None or inner is optimizer else _wrappers(inner))
 
 
 def _tap(name: str, gradient: Any, take_gradient: GradientTap) -> Any:
@@ -133,11 +140,14 @@ def _tap(name: str, gradient: Any, take_gradient: GradientTap) -> Any:
     return gradient if followed is None else followed
 
 
-def _tap_shard(name: str, gradient: Any, take_gradient: GradientTap, span: slice) -> Any:
-    """The shard may end in padding, or be nothing else."""
-    size = span.stop - span.start
-    followed = take_gradient(name, gradient[:size], span) if size > 0 else None
-    return gradient if followed is None else paddle.concat([followed, gradient[size:]])
+def _tap_flat(segments: Sequence[Segment], gradient: Any, take_gradient: GradientTap) -> Any:
+    parts, done = [], 0
+    for segment in segments:
+        followed = take_gradient(segment.parameter.name, segment.of(gradient), segment.span)
+        if followed is not None:
+            parts += [gradient[done : segment.offset], followed.flatten()]
+            done = segment.end
+    return paddle.concat([part for part in (*parts, gradient[done:]) if len(part)])
 
 
 def _tap_on_mesh(name: str, gradient: Any, take_gradient: GradientTap) -> Any:

@@ -20,6 +20,7 @@ from harness.paddle.model.partitioning import Weight, local, mesh_region, place_
 from harness.paddle.model.topology import locate
 from harness.paddle.recorder import eager_taps, static_taps
 from harness.paddle.recorder.dropout import DropoutTaps
+from harness.paddle.recorder.flat import FlatTensors
 from harness.paddle.recorder.layer_taps import LayerTaps
 from harness.paddle.recorder.observer import LayoutObserver
 from harness.paddle.recorder.scaling import ScalerTaps
@@ -66,7 +67,10 @@ class Recorder:
         rank.declare("layer_probes", True)
         DropoutTaps(rank, self._model, lambda: self.steps)
         self._clips = any(map(eager_taps.clips_by_global_norm, optimizers))
-        eager_taps.install(optimizers, self._take_gradient, self._take_norm)
+        self._flat = FlatTensors(weight.parameter for weight in self._weights.values())
+        #: The weights, each with its step, that are recorded once sharding has gathered them.
+        self._ungathered: list[tuple[Weight, int]] = []
+        eager_taps.install(optimizers, self._flat, self._take_gradient, self._take_norm)
         self._scaler = ScalerTaps(rank, optimizers)
         products.observe()
 
@@ -93,7 +97,7 @@ class Recorder:
 
     def step(self, loss: Any) -> None:
         """End a step. `loss` is this rank's, or None on a pipeline stage that does not compute it."""
-        if loss is not None:
+        if loss is not None and _is_held(loss):
             self._record_loss(loss)
             self._observer.see_loss(loss)
         elif self._rank.layout.pp == 1:
@@ -129,8 +133,8 @@ class Recorder:
                 f"the watched optimiser updated no weight in step {step}; call the recorder's step() once "
                 "after each optimizer.step()"
             )
-        # A compiled pipeline computes the norm on one stage only.
-        every_rank_clips = self._clips and (self._engine is None or rank.layout.pp == 1)
+        # On a mesh, a pipeline computes the norm on one stage only.
+        every_rank_clips = self._clips and (rank.layout.pp == 1 or not paddle.distributed.get_mesh())
         if every_rank_clips and self._gradients and not self._norms:
             raise PatchError(
                 "the square root in the gradient clip", "was never called, so grad_norm is unknown"
@@ -149,10 +153,26 @@ class Recorder:
         for weight in trainable:
             if master := weight.name in self._gradients and self._master(weight):
                 self._record(f"weight {weight.name}{MASTER}", *master)
-            self._record(f"weight {weight.name}", weight.region, self._value(weight))
+            self._record_weight(weight)
             if weight.name in self._gradients:
                 self._updates.after(weight.name, self._updated_value(weight))
         self._updates.declare()
+
+    def _record_weight(self, weight: Weight) -> None:
+        """Where a step ends with a weight still in parts, a rank records the part that it updated."""
+        late = any(map(eager_taps.gathers_late, self._optimizers))
+        if (value := self._value(weight))._is_initialized() and not late:
+            self._record(f"weight {weight.name}", weight.region, value)
+        elif weight.name in self._gradients:
+            region, _ = self._gradients[weight.name]
+            self._record(f"weight {weight.name}", region, self._flat.updated_part(weight.parameter))
+        elif late:
+            self._ungathered.append((weight, self.steps))
+
+    def _record_gathered(self) -> None:
+        while self._ungathered:
+            weight, step = self._ungathered.pop()
+            weight.region.record(self._rank, f"weight {weight.name}", self._value(weight), step)
 
     def _declare_precision(self) -> None:
         held = {weight.parameter.dtype.name.lower() for weight in self._weights.values()}
@@ -178,33 +198,39 @@ class Recorder:
 
     def _master(self, weight: Weight) -> tuple[Region, Any] | None:
         """The part of a master weight that this rank has just been given the gradient of."""
-        name, (region, gradient) = weight.parameter.name, self._gradients[weight.name]
+        name, (region, _) = weight.parameter.name, self._gradients[weight.name]
         if self._engine is not None:
             return (
                 (region, _in_scope(self._compiled_masters[name])) if name in self._compiled_masters else None
             )
-        if (master := eager_taps.master_weight(self._optimizers, name)) is None:
+        segment = self._flat.segments.get(name)
+        if (
+            master := eager_taps.master_weight(self._optimizers, segment.holder if segment else name)
+        ) is None:
             return None
         if master.is_dist():
             return mesh_region(master), local(master)
-        # A flat shard may end in padding.
-        return region, master[: len(gradient)] if region.flat else master
+        return region, segment.of(master) if segment else master
 
     def _updated_value(self, weight: Weight) -> Any:
         master = self._master(weight)
-        return master[1] if master else self._value(weight)
+        if master or weight.parameter.name not in self._flat.segments:
+            return master[1] if master else self._value(weight)
+        return self._flat.updated_part(weight.parameter)
 
     def _take_norm(self, norm: Any) -> None:
-        self._norms.append(whole_value(norm).clone())
+        if _is_held(norm):
+            self._norms.append(whole_value(norm).clone())
 
     def _take_gradient(self, parameter_name: str, gradient: Any, region: Region | slice | None) -> Any:
         """Keep a local gradient, and return the one to apply in its place, or None to apply it."""
         self._start.record(self.steps)
+        self._record_gathered()
         weight = self._weights.get(parameter_name)
         if weight is None:
             raise HarnessError(
                 f"the optimiser updates {parameter_name}, which is no parameter of the watched model; "
-                "watch the layer that holds all the weights, and turn off tensor fusion"
+                "watch the layer that holds all the weights"
             )
         if weight.name in self._gradients:
             raise HarnessError(
@@ -214,7 +240,7 @@ class Recorder:
         if list(gradient.shape) != region.local_shape:
             raise HarnessError(
                 f"the optimiser updates a flat shard of {weight.name}, which the recorder cannot place; "
-                "use sharding stage 1 or 2, or record it yourself with index= and flat="
+                "record it yourself with index= and flat="
             )
         self._gradients[weight.name] = (region, gradient.clone())
         self._updates.before(weight.name, self._updated_value(weight))
@@ -222,6 +248,11 @@ class Recorder:
         if followed is None:
             return None
         return paddle.to_tensor(np.array(region.of(followed), order="C")).astype(gradient.dtype)
+
+
+def _is_held(value: Any) -> bool:
+    """On a mesh, a rank has an empty tensor for each value that another stage computes."""
+    return not (isinstance(value, paddle.Tensor) and value.is_dist()) or value._is_initialized()
 
 
 def _in_scope(name: str) -> Any:

@@ -4,6 +4,7 @@ import importlib.util
 from typing import Any
 
 from harness.paddle.model.topology import local_rows
+from harness.paddle.trainers.stage3 import slice_small_weights
 from harness.rank import Rank
 
 FORMERS_NAMES = {
@@ -44,6 +45,8 @@ def trainer_options(
     for name, degree in (("sep_parallel_degree", layout.sep), ("context_parallel_degree", layout.cp)):
         if degree > 1:
             options[name] = degree
+    if layout.stage == 3:
+        slice_small_weights()
     if layout.ep > 1:
         options["use_expert_parallel"] = True
     if layout.pir or (auto_parallel and layout.world_size > 1):

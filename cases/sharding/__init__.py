@@ -1,0 +1,1 @@
+"""The ways in which sharding cuts, fuses and gathers weights."""

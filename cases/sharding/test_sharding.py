@@ -1,0 +1,50 @@
+"""Each of the Trainer's sharding modes trains Llama as one card does."""
+
+from dataclasses import replace
+
+import pytest
+
+from harness import known_bug
+
+from ..recipe import MASTER_GRADIENTS, Recipe
+from ..remote import Jobs
+
+pytestmark = pytest.mark.multigpu
+jobs = Jobs(__package__, "jobs")
+
+#: Three steps, so that two of them start from weights that were gathered late.
+RECIPE = Recipe(steps=3, accumulation=2, batch=12, clip=0.5)
+MASTERS = replace(RECIPE, precision="bfloat16", arguments=MASTER_GRADIENTS)
+
+
+@pytest.mark.parametrize(
+    ("layout", "switches"),
+    [
+        ("sharding2", "enable_stage1_tensor_fusion"),
+        ("tp2-sharding2", "enable_stage1_tensor_fusion,enable_stage1_overlap"),
+        ("sharding2", "enable_stage1_broadcast_overlap"),
+    ],
+)
+def test_sharding(parity, layout, switches):
+    result = parity(jobs.train(RECIPE, switches), layout, baseline=jobs.train(RECIPE, ""))
+    assert result.tensor("grad_norm") > RECIPE.clip
+
+
+@pytest.mark.parametrize(
+    ("layout", "switches"),
+    [
+        ("sharding2", "enable_stage1_tensor_fusion"),
+        ("sharding2", "split_param,enable_stage1_allgather_overlap"),
+    ],
+)
+def test_master_weights(parity, layout, switches):
+    parity(jobs.train(MASTERS, switches), layout, baseline=jobs.train(MASTERS, ""))
+
+
+@pytest.mark.parametrize(
+    "accumulation",
+    [1, pytest.param(2, marks=known_bug("B100", symptom=r"at step 0: .*\n +first: +grad lm_head\.weight "))],
+)
+def test_stage2_overlap(parity, accumulation):
+    recipe = replace(RECIPE, accumulation=accumulation)
+    parity(jobs.train(recipe, "enable_stage2_overlap"), "sharding2-stage2", baseline=jobs.train(recipe, ""))
