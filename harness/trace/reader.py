@@ -18,7 +18,7 @@ from harness.trace.names import Key, name_ranks
 
 FORMAT, VERSION = "multigpu-trace", 1
 
-Dimension = Literal["dp", "tp", "pp", "sharding", "ep"]
+Dimension = Literal["dp", "tp", "pp", "sharding", "ep", "sep", "cp"]
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def test_a_wrongly_stated_split_is_red(parity):
 
 
 def test_the_arithmetic_is_compared_without_dropout(parity):
-    parity(fleet_job(dropout=0.1), "dp2", baseline=fleet_job())
+    parity(fleet_job(dropout=0.1), "tp2", baseline=fleet_job())
 
 
 def test_different_data_is_named(parity):

@@ -57,7 +57,7 @@ def _rows(batches: Iterable[tuple[int, ...]]) -> Counter[int]:
 
 
 def _overlap(shards: dict[int, Epoch], single: list[Epoch]) -> Iterator[str]:
-    # The last batch may be padded with rows that another rank has had.
+    # Samplers repeat rows to fill the last batch, or a few anywhere, to give each rank as many.
     rows = {rank: _rows(epoch.batches[:-1] or epoch.batches) for rank, epoch in shards.items()}
     # Where one card reads a row twice, as a weighted sampler does, two ranks may read it too.
     repeats = any(count > 1 for epoch in single for count in _rows(epoch.batches[:-1]).values())
@@ -66,7 +66,7 @@ def _overlap(shards: dict[int, Epoch], single: list[Epoch]) -> Iterator[str]:
             both, common = name_ranks([first, rank]), rows[first].keys() & rows[rank].keys()
             if epoch.batches == shards[first].batches and len(_rows(epoch.batches)) > 1:
                 yield f"gives the same rows to {both}, which are data-parallel"
-            elif common and single and not repeats and len(epoch.batches) > 1:
+            elif len(common) >= len(shards) and single and not repeats and len(epoch.batches) > 1:
                 yield f"gives {len(common)} of its rows to both {both}, which are data-parallel"
 
 

@@ -28,6 +28,8 @@ def init_fleet(rank: Rank, **pipeline: Any) -> Any:
         "sep_degree": layout.sep * layout.cp,
     }
     strategy.pipeline_configs = pipeline
+    # Left alone, each tp rank draws its own global seed, and so its own masks for a shared activation.
+    strategy.tensor_parallel_configs = {"tensor_init_seed": rank.seed % 2**20 + 1}
     fleet.init(is_collective=True, strategy=strategy)
     rank.declare("accumulation", pipeline.get("accumulate_steps", 1))
     return fleet.get_hybrid_communicate_group()

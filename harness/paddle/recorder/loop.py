@@ -49,6 +49,8 @@ class Recorder:
     def __init__(self, rank: Rank, model: Any, *optimizers: Any) -> None:
         locate(rank)
         self.steps = 0
+        #: While it is set, what the optimiser does is not training.
+        self.paused = False
         #: The collectives in this rank's compiled program, by op name. Empty in an eager run.
         self.collectives: Counter[str] = Counter()
         self._rank = rank
@@ -219,11 +221,13 @@ class Recorder:
         return self._flat.updated_part(weight.parameter)
 
     def _take_norm(self, norm: Any) -> None:
-        if _is_held(norm):
+        if _is_held(norm) and not self.paused:
             self._norms.append(whole_value(norm).clone())
 
     def _take_gradient(self, parameter_name: str, gradient: Any, region: Region | slice | None) -> Any:
         """Keep a local gradient, and return the one to apply in its place, or None to apply it."""
+        if self.paused:
+            return None
         self._start.record(self.steps)
         self._record_gathered()
         weight = self._weights.get(parameter_name)

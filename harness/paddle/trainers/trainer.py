@@ -106,6 +106,13 @@ class TrainerWatch:
         self.recorder.steps = self._first_step = trainer.state.global_step
         self._saves = SaveWatch(rank, trainer, self.recorder.held)
         watch_evaluation(rank, trainer)
+        around(trainer, "_load_from_checkpoint")(self._paused)
+
+    def _paused(self, load: Any, *arguments: Any, **keywords: Any) -> None:
+        """AutoTrainer loads after training has begun, and its optimiser makes a dummy update for that."""
+        self.recorder.paused = True
+        load(*arguments, **keywords)
+        self.recorder.paused = False
 
     def _before_update(self) -> None:
         if self._rank.probe.resume_from and self.recorder.steps == self._first_step:
