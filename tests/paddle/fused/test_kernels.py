@@ -135,6 +135,10 @@ def test_autocast_sees_one_op(launch, compiled):
             paddle.enable_static()
         call = calls.Call("flash_attn", calls.qkv(), run, lambda *x: formulas.attend(*x)[0])
         checks.check("autocast", call, checks.compiled if compiled else checks.eagerly, ["bfloat16"])
+        if not compiled:
+            with paddle.amp.auto_cast(dtype="bfloat16"):
+                out = paddle._legacy_C_ops.fused_gemm_epilogue(*map(paddle.ones, ([2, 3], [3, 4], [4])))
+            assert out.dtype == paddle.bfloat16
 
     launch(job, "single")
 

@@ -8,27 +8,22 @@ import paddle
 from paddle.base import core
 
 from harness.paddle.cpu.half import autocast
-from harness.patching import replaced
 
 
 @contextmanager
 def as_one_op(name: str | None, arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     """Gives the arguments as autocast casts them for the op `name`, and leaves the ops inside alone."""
-    if paddle.in_dynamic_mode():
-        if name and autocast.is_on():
-            arguments, _ = autocast.cast_inputs(name, arguments, {})
-        with autocast.suspended():
-            yield arguments
-        return
-    state = core._get_amp_attrs()
-    level = state._amp_level
-    with replaced(state, "_amp_level", core.AmpLevel.O0):
-        yield _cast_values(name, arguments, level) if name and level != core.AmpLevel.O0 else arguments
+    if name and autocast.is_on():
+        eager = paddle.in_dynamic_mode()
+        arguments = autocast.cast_inputs(name, arguments, {})[0] if eager else _cast_values(name, arguments)
+    with autocast.suspended(), autocast.by_paddle():
+        yield arguments
 
 
-def _cast_values(name: str, arguments: tuple[Any, ...], level: Any) -> tuple[Any, ...]:
+def _cast_values(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """While a program is built, Paddle's C++ would do this as it adds the op."""
     state, (white, black) = core._get_amp_attrs(), core._get_amp_op_list()
+    level = state._amp_level
     dtypes = [x.dtype.name.lower() if isinstance(x, paddle.pir.Value) else None for x in arguments]
     promoted = "float32" in dtypes and (level != core.AmpLevel.O2 or state._use_promote)
     wide = name not in white and (name in black or promoted or level == core.AmpLevel.OD)
