@@ -5,16 +5,17 @@ machine, these patches bind each store's socket to the loopback interface as soo
 They are installed once Paddle is imported, and last until the process ends.
 """
 
+import functools
 import os
 import socket
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import paddle.distributed as dist
+import psutil
 from paddle.base import core
 
 from harness.paddle.environment import endpoints
@@ -47,6 +48,7 @@ def _on_one_machine() -> bool:
     return local is not None and local == os.environ.get("PADDLE_GLOBAL_SIZE")
 
 
+@functools.cache
 def _global_store(create: Any) -> Any:
     master = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]
     host, _, port = master.rpartition(":")
@@ -81,28 +83,22 @@ def _variables(**values: str) -> Iterator[None]:
 
 
 def _confine(port: int) -> None:
-    for listener in _listeners(port):
-        try:
-            if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        except OSError as error:
-            warnings.warn(
-                f"Paddle's store listens on port {port} of every interface: {error}. "
-                "Confining it to loopback needs Linux 5.7 or later.",
-                stacklevel=1,
-            )
+    for server in psutil.Process().net_connections("tcp"):
+        if server.status == psutil.CONN_LISTEN and server.laddr.port == port:
+            # With the flag, Python leaves the socket's mode alone even if the job has set a default timeout.
+            kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+            with socket.socket(server.family, kind, fileno=os.dup(server.fd)) as copy:
+                _bind_to_loopback(copy)
 
 
-def _listeners(port: int) -> Iterator[socket.socket]:
-    """This process's TCP sockets that listen on a port."""
-    for link in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):  # Another thread may close a file meanwhile.
-            if str(link.readlink()).startswith("socket:"):
-                with socket.socket(fileno=os.dup(int(link.name))) as copy:
-                    tcp = copy.family in (socket.AF_INET, socket.AF_INET6)
-                    if (
-                        tcp
-                        and copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                        and copy.getsockname()[1] == port
-                    ):
-                        yield copy
+def _bind_to_loopback(listener: socket.socket) -> None:
+    try:
+        # Only a privileged process may set it a second time, as a client in the server's own process would.
+        if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    except OSError as error:
+        warnings.warn(
+            f"Paddle's store listens on port {listener.getsockname()[1]} of every interface: {error}. "
+            "Confining it to loopback needs Linux 5.7 or later.",
+            stacklevel=1,
+        )

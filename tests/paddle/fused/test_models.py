@@ -71,6 +71,38 @@ def test_ops_that_a_pass_fuses(launch, fusing, kernels, precision, tolerance):
         assert np.linalg.norm(update - wanted) < tolerance * np.linalg.norm(wanted)
 
 
+@pytest.mark.parametrize("full_graph", [True, False], ids=["rewritten", "traced"])
+def test_to_static_with_any_batch_and_length(launch, full_graph):
+    def job(rank):
+        import fused_ln
+        import paddle
+        import paddle.nn.functional as F
+        from paddle.incubate.nn.functional import fused_rotary_position_embedding
+
+        from .calls import draw
+
+        def attend(x, table, rows):
+            q, k, _ = fused_rotary_position_embedding(x, x[:, :, :2], None, table, table)
+            v = fused_ln.fused_rms_norm(k, table[0], 0.1)[0]
+            return F.flashmask_attention(q, k, v, rows, causal=True) + F.flashmask_attention(
+                q, k, v, causal=True
+            )
+
+        specs = [([None, None, 4, 8], "float32"), ([None, 8], "float32"), ([None, 1, None, 1], "int32")]
+        specs = [paddle.static.InputSpec(*spec) for spec in specs]
+        compiled = paddle.jit.to_static(
+            attend, specs if full_graph else None, full_graph=full_graph, backend=None
+        )
+        for batch, length in [(2, 5), (3, 7)]:
+            x, table = (
+                paddle.to_tensor(draw(shape), "float32") for shape in [(batch, length, 4, 8), (length, 8)]
+            )
+            inputs = x, table, paddle.full([batch, 1, length, 1], 4, "int32")
+            np.testing.assert_allclose(compiled(*inputs), attend(*inputs), atol=1e-5)
+
+    launch(job, "single")
+
+
 def test_the_branches_around_the_kernels_count_as_covered(pytester):
     pytester.makepyfile(
         f"""

@@ -25,18 +25,18 @@ def require(condition: object, rule: str) -> None:
 
 
 def supply(owner: Any, name: str, kernel: Callable[..., Any], *, new: bool = False) -> None:
-    """Make ``owner.name`` run `kernel`."""
+    """Make ``owner.name`` run `kernel`. ``to_static`` calls it as it is, and does not look inside."""
     # Autocast knows neither custom ops nor the ops of a backward pass.
     listed_as = name if owner.__name__.startswith("paddle.") and "_grad" not in name else None
 
-    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    @paddle.jit.marker.unified  # type: ignore[untyped-decorator]
     def run(*arguments: Any) -> Any:
         changes.note("stand-in", name)
         try:
             with as_one_op(listed_as, arguments) as cast_arguments:
                 return kernel(*cast_arguments)
         except RefusedCall as refusal:
-            raise ValueError(f"{name} {refusal}; the CUDA kernel has this rule too") from None
+            raise ValueError(f"{name} {refusal}; the CUDA kernel cannot run this call either") from None
 
     replace(owner, name, run, new=new)
 
