@@ -32,6 +32,8 @@ def make_repository(root):
     (root / "codecov.yml").write_text(
         f"coverage: {{status: {{patch: {{default: {{target: {TARGET}%}}}}}}}}\n"
     )
+    # The parallel status is reported here, and the check is that all which is covered is also compared.
+    (root / "pytest.ini").write_text("[pytest]\nmultigpu_parallel_target = 0%\n")
     git("init", "--quiet")
     git("add", ".", *(f":!{path}" for path in PATCH))
     git("commit", "--quiet", "--message=PaddleNLP without KTO")
@@ -58,6 +60,7 @@ def main():
     for label, row in {"": ("lines", "covered", "compared"), **rows, "patch": total}.items():
         print(f"{label:48}", *(f"{cell:>8}" for cell in row))
     print(f"patch coverage: {found['patch']['percent']}%")
+    print(next(status["message"] for status in found["statuses"] if status["name"] == "parallel"))
     print("compared: run by a rank of a parallel job that matched its baseline")
     if compared < covered:
         print(f"FAILED: {covered - compared} covered lines end in no passing comparison")

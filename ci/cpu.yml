@@ -42,6 +42,7 @@ jobs:
     with:
       install: python -m venv .venv && .venv/bin/pip install 'pytest-multigpu[cpu] @ git+URL@COMMIT'
       install-judge: python -m venv .venv && .venv/bin/pip install 'pytest-multigpu[upload] @ git+URL@COMMIT'
+      # Changed parallel code in this package must be run by a passing comparison, or waived.
       options: --source paddlenlp
       shards: "[1, 2]"
     secrets:

@@ -26,5 +26,5 @@ jobs:
         .venv/bin/pip install 'paddlepaddle-gpu==3.3.*' --extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu126/
         .venv/bin/pip install 'pytest-multigpu[paddlenlp] @ git+URL@COMMIT'
       install-judge: python -m venv .venv && .venv/bin/pip install 'pytest-multigpu[upload] @ git+URL@COMMIT'
-      # Coverage is the CPU workflow's to judge, since that has the unit tests' report.
+      # The statuses are the CPU workflow's to judge: it has the unit tests' report, and runs every layout.
       options: --source paddlenlp --cases-only

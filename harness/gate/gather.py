@@ -31,7 +31,8 @@ def gather(
     settled: Collection[str],
     bases: tuple[BaseCommit, ...],
 ) -> Evidence:
-    parts, deselected = [Evidence(target.stamp, (shard,), Results(exit_status=5))] * (not runs), 0
+    # With no file that holds a case there is no run, and pytest's status for that is 5.
+    parts, deselected = [] if runs else [Evidence(target.stamp, (shard,), Results(exit_status=5))], 0
     for run in runs:
         with tempfile.TemporaryDirectory(prefix="multigpu-gate-") as name:
             folder = Path(name)

@@ -51,7 +51,7 @@ class Measured:
         for case in self.results.cases if files else ():
             own = [process for process in self.processes if process.case is case]
             baselines = as_text(self._executed((p for p in own if p.job and p.job.kind == "baseline"), files))
-            for job in case.own_jobs:
+            for job in case.own_jobs or case.jobs[:1]:  # A case can fail as early as its baseline.
                 ran = self._executed((process for process in own if process.job is job), namesakes)
                 counts = dict.fromkeys(sorted(names), 0)
                 for path, executed in ran.items():

@@ -91,9 +91,10 @@ def _next_steps(summary: Summary) -> Iterator[str]:
         yield f"Mend what makes {_count(len(failed), 'case')} fail. The first is {code(failed[0].id)}."
     for status in summary.coverage.statuses if summary.coverage else ():
         if not status.passed:
-            is_parallel = status.rule.name == "parallel"
-            step = "Extend a case to run the lines below, or waive them" if is_parallel else "Add tests"
-            yield f"{step}: {code(status.rule.name)} has {status.message}."
+            if status.rule.name == "parallel":
+                yield f"Extend a case to run the lines below, or waive them: {status.message}."
+            else:
+                yield f"Add tests for the {code(status.rule.name)} status: {status.message}."
 
 
 def _parallel(summary: Summary, rows: int | None) -> Iterator[str]:

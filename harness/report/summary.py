@@ -141,9 +141,13 @@ def _text(summary: Summary) -> Iterator[str]:
         for path, file in files:
             kinds = (("missed", file.misses), ("partial", file.partials))
             yield f"  {path}: " + "; ".join(f"{kind} {show_lines(lines)}" for kind, lines in kinds if lines)
-    if summary.uncompared:
-        yield "patch lines that no passing parallel comparison ran:"
-        yield from (f"  {path}: {show_lines(lines)}" for path, lines in summary.uncompared.items())
+    listed = {(finding.path, line) for finding in summary.not_compared for line in finding.lines}
+    others = {
+        p: [n for n in lines if (p, n) not in listed] for p, lines in (summary.uncompared or {}).items()
+    }
+    if any(others.values()):
+        yield "patch lines that no passing comparison ran, and that need none:"
+        yield from (f"  {path}: {show_lines(lines)}" for path, lines in others.items() if lines)
     if summary.not_compared:
         yield "changed parallel statements that no passing comparison of several ranks ran:"
         yield from (f"  {finding.state}: {show_finding(finding)}" for finding in summary.not_compared)

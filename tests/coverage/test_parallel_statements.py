@@ -31,6 +31,13 @@ def last(files):
         "from .tensor_parallel_utils import cut\ndef f(x):\n    return cut(x)",
         "def column(x, w, tp, index):\n    return x @ w",
         "def f(x, rank):\n    return x",
+        "def f(x, tp):\n    return x.sum(COLUMN)\nROW, COLUMN = 0, 1",
+        "def f(x, tp):\n    return AXES[x]\nAXES = dict(MORE)\nMORE = {}\nMORE.update(a=1)",
+        "def f(x, sp):\n    return x",
+        "def f(vocab_size, rank):\n    return vocab_size",
+        "def f(tp):\n    with open('x') as fp:\n        return fp",
+        "import paddle\nadd_up = paddle.distributed.all_reduce\ndef f(x):\n    add_up(x)",
+        "class A:\n    def sync(self):\n        dist.barrier()\n    def g(self):\n        self.sync()",
         "def f(x, lora_rank, local_rank):\n    return x",
         "def f(self):\n    n = self.config.sequence_parallel\n    return 1",
         "def f(c):\n    n = getattr(c, 'tensor_parallel_degree', 1)\n    return n",
@@ -72,6 +79,7 @@ def test_parallel(source):
         'def f(x):\n    """Works on any rank."""\n    # fleet\n    return "all ranks"',
         "def f(x, tp):\n    return double(x)\ndef double(x):\n    return 2 * x",
         "class A:\n    def f(self, tp): ...\n    def g(self):\n        return 1",
+        {"pkg/a.py": "AXIS = 1", "pkg/x/a.py": "AXIS = 2\ndef f(x, tp):\n    return x[AXIS]"},
         {"pkg/a.py": "AXIS = 1", "pkg/b.py": "AXIS = 2\ndef f(x, tp):\n    return x[AXIS]"},
     ],
     ids=repr,
@@ -244,6 +252,12 @@ def test_a_deletion_counts_against_what_it_left(head, where, needs):
 def test_taking_out_the_last_parallel_name_is_a_parallel_edit():
     base = {"pkg/a.py": "def f(x):\n    dist.all_reduce(x)\n    return x\n"}
     assert [edit.deletion for edit in edits({"pkg/a.py": "def f(x):\n    return x\n"}, base)] == [True]
+
+
+@pytest.mark.parametrize("instead", ["x", "abs(x)"])
+def test_dropping_a_call_of_parallel_code_is_a_parallel_edit(instead):
+    (edit,) = edits({"pkg/b.py": USER.replace("average(x, None)", instead)})
+    assert (edit.statement.owner, edit.reason) == ("step", "uses average")
 
 
 def test_a_rename_that_a_caller_would_miss_is_an_edit():

@@ -70,7 +70,7 @@ class _Patch:
                 continue
             removed, added = old[start:stop], new[first:last]
             # Taking the last parallel name out of a function does not make that edit a plain one.
-            was = self._why(old[:1] if new[0].in_function else removed)
+            was = self._why([*old[:1], *removed] if new[0].in_function else removed)
             for statement in added:
                 if statement.kind != "pass":
                     yield self._edit(statement, statement, self.head.why_parallel(statement) or was)

@@ -64,7 +64,7 @@ def advise(edits: Sequence[Edit], file: Sequence[Statement], jobs: Sequence[JobL
 
     job = max(jobs, key=nearness)
     if not job.ran(function):
-        return f"no case runs it; extend {job.case}, the nearest, to run it{under}"
+        return f"no comparison runs it; extend {job.case}, the nearest, to run it{under}"
     if not job.case_passed:
         return f"{job.case} runs it, but does not pass"
     if not job.compared:

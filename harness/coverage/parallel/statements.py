@@ -47,7 +47,8 @@ class Statement:
     lines: range
     #: The function, class or top-level name that it belongs to, such as ``Attention.forward``.
     owner: str
-    assigns: str | None
+    #: The names that it assigns, or whose value it changes in place.
+    assigns: tuple[str, ...]
     tokens: tuple[str, ...]
     #: The branches, loops and definitions that it is in, outermost first.
     block: tuple[str, ...]
@@ -131,8 +132,8 @@ def _statement(node: Node, around: _Context) -> Iterator[Statement]:
     yield Statement(
         context.namespace.path,
         lines,
-        context.owner or _assigned_name(node) or MODULE,
-        _assigned_name(node),
+        context.owner or next(_assigned_names(node), MODULE),
+        tuple(_assigned_names(node, in_place=True)),
         tokens,
         around.block,
         _kind(node, inner, [name for call in calls for name in context.names(_callee(call, context))]),
@@ -249,22 +250,22 @@ def _is_parallel_call(call: ast.Call, context: _Context) -> bool:
     return bool(context.layout_words or context.find_parallel(context.names(arguments)))
 
 
-def _assigned_name(node: Node) -> str | None:
+def _assigned_names(node: ast.AST, *, in_place: bool = False) -> Iterator[str]:
     match node:
-        case ast.Assign([target]) | ast.AnnAssign(target) | ast.AugAssign(target):
-            while isinstance(target, ast.Subscript):
-                target = target.value
-            return target.id if isinstance(target, ast.Name) else None
-    return None
+        case ast.Name(name):
+            yield name
+        case ast.Assign(parts) | ast.Tuple(parts):
+            for part in parts:
+                yield from _assigned_names(part, in_place=in_place)
+        case ast.AnnAssign(part) | ast.AugAssign(part) | ast.Subscript(part):
+            yield from _assigned_names(part, in_place=in_place)
+        case ast.Attribute(part) | ast.Expr(ast.Call(ast.Attribute(part))) if in_place:
+            yield from _assigned_names(part, in_place=True)
 
 
 def _tensor_ranks(nodes: Iterable[ast.AST]) -> Iterator[str]:
     for node in nodes:
-        name = _assigned_name(node) if isinstance(node, ast.Assign) else None
-        if (
-            isinstance(node, ast.Assign)
-            and name
-            and "rank" in name
-            and _TENSOR_RANK.fullmatch(ast.unparse(node.value))
-        ):
-            yield name
+        match node:
+            case ast.Assign([ast.Name(name)], value) if "rank" in name:
+                if _TENSOR_RANK.fullmatch(ast.unparse(value)):
+                    yield name

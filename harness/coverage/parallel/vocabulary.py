@@ -13,6 +13,11 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile(f"_(?:{'|'.join(patterns)})_")
 
 
+def _alone(pattern: str) -> str:
+    """For words that count only as a whole name."""
+    return f"(?<=^_)(?:{pattern})(?=_$)"
+
+
 _COLLECTIVE = _any_of(
     "all_?(reduce|gather|to_?all)[a-z]*",
     "reduce_?scatter|isend|irecv|send_recv|p2p|barrier|reshard",
@@ -21,14 +26,15 @@ _COLLECTIVE = _any_of(
 )
 _PARALLEL = _any_of(
     _COLLECTIVE.pattern[1:-1],
-    "fleet|hcg|distributed|nccl|(reduce|gather|scatter)_op|(process|comm|new)_group|ring_id",
+    "fleet|hcg|distributed|nccl|(reduce|gather|scatter)_op|(process|new)_group|comm|ring_id",
     "mesh|meshes|placements|dtensor|dist_(attrs?|config|tensor|loader)|is_dist",
-    "world_(size|process)|nranks|num_replicas|trainers?_(id|num)",
+    "world_(size|process)|nranks|replicas?|num_stages|trainers?_(id|num)",
     "parallel(ize|ized)?|(model|tensor|data)_parallelism|sharding|shard(s|ed)?",
     "gather_output|split_axis|no_sync",
     "[a-z]+_pipe|pipeline_(layer|stage|step|model|pretrained|inputs)|stage_id|(first|last)_stage",
     "(sp|cp|ep|sep)_(degree|size|group)|deep_?ep|cross_device",
     "ranks?|rank[0-9]|tp|mp|pp|vpp|dp",
+    _alone("sp|cp|ep|world"),
 )
 #: Phrases in which those words mean something else. They are taken out of a name before it is read.
 _OTHER_MEANING = _any_of(
@@ -39,13 +45,15 @@ _OTHER_MEANING = _any_of(
 )
 #: Short names with a second meaning, and the words nearby that show it: LoRA, tokenizers and metrics.
 _AMBIGUOUS = (
-    (_any_of("ranks?"), _any_of("lora|vera|lokr|svd|low_rank|bpe|tokenizer|tokenize|vocab|ranking|mrr")),
-    (_any_of("tp"), _any_of("fp|precision_recall|typing")),
+    (_any_of("ranks?"), _any_of("lora|vera|lokr|svd|low_rank|bpe|tokenizer|tokenize|ranking|mrr")),
+    (_any_of("tp"), _any_of("recall|f1|tn|metrics?", _alone("precision"))),
+    (_any_of("sp"), _any_of("tokenizer|tokenize|sentencepiece")),
+    (_any_of("ep"), _any_of("epochs?|entry_points")),
     (_any_of("dp"), _any_of("tokenizer|tokenize|lcs|edit_distance|levenshtein|viterbi")),
 )
 _LAYOUT_WORDS = {
     "tp": _any_of("(tensor|model|column|row|vocab)_parallel|tp|mp"),
-    "sp": _any_of("seq(uence)?_parallel"),
+    "sp": _any_of("seq(uence)?_parallel|sp"),
     "pp": _any_of("pipe(line)?_parallel|pp|pipe"),
     "sharding": _any_of("sharding"),
     "ep": _any_of("expert_parallel|ep"),
