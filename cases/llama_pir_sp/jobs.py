@@ -23,7 +23,7 @@ from ..training import LEARNING_RATE, Rows, arguments, llama_config, train_on_te
 
 
 @dataclass
-class _PipelineArguments(AutoTrainingArguments):
+class PipelineArguments(AutoTrainingArguments):
     #: The arguments read this field, and leave it to each training script to declare.
     pipeline_schedule_mode: str = "1F1B"
 
@@ -38,7 +38,7 @@ def plain_loop(rank: Rank, recipe: Recipe) -> None:
 
 def parallel_loop(rank: Rank, recipe: Recipe) -> dict[str, Any]:
     mesh = init_mesh(rank)
-    model, criterion = _parallel_model(rank, recipe)
+    model, criterion = parallel_model(rank, recipe)
     optimizer = _optimizer(model, recipe)
     recorder = watch(rank, model, optimizer)
     # Tokens go to the first stage and labels to the last.
@@ -62,11 +62,11 @@ def plain_trainer(rank: Rank, recipe: Recipe) -> None:
 
 def auto_trainer(rank: Rank, recipe: Recipe, more: Mapping[str, Any], **parts: Any) -> dict[str, Any]:
     """`more` holds arguments that change how a step is run and not its result, so the baseline has none."""
-    options = _PipelineArguments(**arguments(rank, recipe, auto_parallel=True, **more))
+    options = PipelineArguments(**arguments(rank, recipe, auto_parallel=True, **more))
     if rank.layout.vpp > 1:
         options.strategy.pipeline.vpp_degree = rank.layout.vpp
         options.strategy.pipeline.vpp_seg_method = "LlamaDecoderLayerAuto"
-    model, criterion = _parallel_model(rank, recipe)
+    model, criterion = parallel_model(rank, recipe)
     trainer, recorder = train_on_text(
         rank, recipe, AutoTrainer, model=model, criterion=criterion, args=options, **parts
     )
@@ -84,7 +84,7 @@ def _plain_model(rank: Rank, recipe: Recipe) -> Any:
     return model
 
 
-def _parallel_model(rank: Rank, recipe: Recipe) -> tuple[Any, Any]:
+def parallel_model(rank: Rank, recipe: Recipe) -> tuple[Any, Any]:
     config = llama_config(rank, recipe)
     with paddle.LazyGuard():
         model = LlamaForCausalLM3DAuto(config)

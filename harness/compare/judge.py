@@ -22,7 +22,7 @@ from harness.compare.tolerances import (
     matches,
 )
 from harness.compare.verdict import TOO_NOISY, Check, Verdict
-from harness.trace.half_names import MASTER, SKIPPED
+from harness.trace.half_names import LOSS_SCALE, MASTER, SKIPPED
 from harness.trace.names import kind_of
 from harness.trace.reader import Trace
 
@@ -78,12 +78,26 @@ def _check(found: Measurement, allowance: Allowance, shares_gradients: bool, rul
         problem = (
             f"has values up to {found.largest_stray:.1e} in elements that get no gradient in the baseline"
         )
+    if not problem and found.error > allowance.allowed:
+        problem = _scaler_problem(found)
     finding = Finding()
     if not problem and found.error <= allowance.allowed and not allowance.overridden:
         finding = rules.apply(found)
         problem = finding.problem or _rounded_apart(found, allowance)
     numbers = (found.error, allowance.allowed, found.scale)
     return Check(*found.key, *numbers, problem, (), found.value, found.baseline_value, finding.ratio)
+
+
+def _scaler_problem(found: Measurement) -> str | None:
+    if found.key[0] == LOSS_SCALE:
+        return (
+            f"is {found.value:g}, and the baseline's is {found.baseline_value:g}: "
+            "the two loss scalers start from other scales, or adapt by other rules"
+        )
+    if found.key[0] == SKIPPED:
+        where = "in the baseline and not here" if found.baseline_value else "here and not in the baseline"
+        return f"differs: gradients overflowed {where}; if they are near float16's limit, lower the scale"
+    return None
 
 
 def _rounded_apart(found: Measurement, allowance: Allowance) -> str | None:

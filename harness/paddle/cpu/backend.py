@@ -16,6 +16,7 @@ from harness.collectives import world
 from harness.errors import HarnessError
 from harness.paddle.cpu import auto_parallel, device_checks, kernels, stages
 from harness.paddle.cpu.half import first_use
+from harness.paddle.cpu.half.reducer import Float16Reducer
 from harness.paddle.cpu.process_group import ProcessGroup
 from harness.paddle.environment import endpoints
 from harness.patching import around, replace
@@ -39,6 +40,9 @@ def install() -> None:
     # DataParallel's reducer is C++ and takes no Python group, so it alone gets one of gloo's.
     @around(core, "EagerReducer")
     def reducer(create: Any, *arguments: Any) -> Any:
+        weights, _, _, group, *_ = arguments
+        if any(weight.dtype == paddle.float16 for weight in weights):
+            return Float16Reducer(weights, group)
         return create(*(_gloo_twin(a) if isinstance(a, ProcessGroup) else a for a in arguments))
 
 

@@ -96,7 +96,8 @@ def _compute_in_float32(op: Any) -> None:
     for name, result in zip(op.get_output_names(), op.results(), strict=False):
         # An in-place op's `out` is its `x`, and its `param_out` its `param`.
         target = inputs.get("x" if name == "out" else name.removesuffix("_out"))
-        _round(op, result, target if op.name().endswith("_") else None)
+        overwrites = op.name().endswith("_") and programs.op_name(op) not in kinds.MOVING
+        _round(op, result, target if overwrites else None)
 
 
 def _widened(value: Value, reader: Any) -> Value:
