@@ -31,6 +31,8 @@ class Parts:
     excess: Array
     #: The share of the baseline's squared norm that the factor leaves unexplained.
     residual: Array
+    #: How many rows or columns of equal weight would hold as much of that norm as the run's own do.
+    breadth: Array
 
     def name(self, at: int) -> str:
         words = [":"] * len(self.shape)
@@ -74,8 +76,10 @@ class Fit:
         divisor = np.where(squares > 0, squares, np.inf)
         low, high = excess = products / divisor
         residual = (errors / divisor - excess**2).max(0)
+        fourth_powers = np.add.reduceat(self.sums[side][0, 0] ** 2, edges[:-1])
+        breadth = np.divide(squares[0] ** 2, fourth_powers, out=np.ones(count), where=fourth_powers > 0)
         return Parts(
-            self.shape, -side, edges, np.sqrt(squares[0]), np.where(-low > high, low, high), residual
+            self.shape, -side, edges, np.sqrt(squares[0]), np.where(-low > high, low, high), residual, breadth
         )
 
 

@@ -13,6 +13,7 @@ from harness.compare.measure import Measurement
 from harness.compare.tolerances import LIMITS, SMALL
 from harness.compare.verdict import TOO_NOISY
 from harness.trace.names import Key
+from harness.trace.reader import Array
 
 #: How far from 1 a gradient's factor may be, however little noise it has.
 FACTOR_FLOOR = {"bfloat16": 2e-2, "float16": 4e-3}
@@ -21,6 +22,9 @@ COMMON_MULTIPLE = 3
 #: A factor also gets this many times its own noise: that of a whole tensor, of one with few elements, and of
 #: a part, where the worst of thousands counts.
 WHOLE_MULTIPLE, SMALL_MULTIPLE, PART_MULTIPLE = 1.5, 6, 2.5
+#: All the error of one row or column may lie along it, as when it comes from one sample. So a part also gets
+#: this many times the tensor's relative noise, over the square root of its breadth.
+COHERENT_MULTIPLE = 4
 #: The norm of the error may be this many times a calibration run's, in a tensor of this size or more.
 DISTANCE_MULTIPLE, DISTANCE_FROM = 2.5, 64
 
@@ -62,13 +66,16 @@ class GradientRules:
             projection = max(n.projection or 0.0 for n in self._noise.values() if n.name == noise.name)
         multiple = SMALL_MULTIPLE if found.size < SMALL else WHOLE_MULTIPLE
         yield _worst_part(fit.whole, floor, multiple * projection)
-        if noise and found.size >= SMALL:
-            yield from (_worst_part(parts, floor, PART_MULTIPLE * projection) for parts in fit.cuts())
-        if noise and noise.distance is not None and found.size >= DISTANCE_FROM:
+        if noise is None or noise.distance is None or not found.norm:
+            return
+        for parts in fit.cuts() if found.size >= SMALL else ():
+            coherent = COHERENT_MULTIPLE * noise.distance / found.norm / np.sqrt(parts.breadth)
+            yield _worst_part(parts, np.maximum(floor, coherent), PART_MULTIPLE * projection)
+        if found.size >= DISTANCE_FROM:
             yield _distance(fit, found.norm, max(DISTANCE_MULTIPLE * noise.distance, floor * found.norm))
 
 
-def _worst_part(parts: Parts, floor: float, noise: float) -> Finding:
+def _worst_part(parts: Parts, floor: float | Array, noise: float) -> Finding:
     own = np.divide(noise, parts.norms, out=np.zeros_like(parts.norms), where=parts.norms > 0)
     # Noise in the baseline itself draws the factor towards 0, by about the residual.
     allowed = np.hypot(floor, own) + 2 * parts.residual.clip(0)
@@ -81,7 +88,5 @@ def _worst_part(parts: Parts, floor: float, noise: float) -> Finding:
 
 
 def _distance(fit: Fit, norm: float, allowed: float) -> Finding:
-    if not norm:
-        return Finding()
     problem = f"is off by {fit.distance / norm:.2%} of its norm, and rounding explains {allowed / norm:.2%}"
     return Finding(fit.distance / allowed, problem if fit.distance > allowed else None)

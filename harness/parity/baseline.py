@@ -88,6 +88,8 @@ def run_calibration(case: Case, baseline: Baseline, timeout: float | None, *, fo
 
         # A single number's noise is pooled over its steps, so fewer steps need more runs.
         runs = 2 if len(trace.steps) > 1 else 3
+        # In half precision much of the noise is shared by a whole sample, so a run shows few draws of it.
+        runs += 2 * bool(half_precision(trace))
         with ThreadPoolExecutor(runs) as pool:
             traces = list(pool.map(nudged, range(1, runs + 1)))
         calibration = calibrate(trace, traces)

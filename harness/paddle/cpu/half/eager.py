@@ -41,8 +41,6 @@ def install() -> None:
             around(paddle.Tensor, method)(functools.partial(_run_operator, name))
     around(paddle.Tensor, "_getitem_dygraph")(_index)
     around(core.eager, "set_master_grads")(gradients.set_master_grads)
-    around(paddle.nn.Layer, "_transform")(_convert_weight)
-    around(core, "reshard")(_reshard)
     around(paddle._legacy_C_ops, "check_finite_and_unscale")(updates.unscale)
 
 
@@ -75,24 +73,6 @@ def _index(op: Op, tensor: Tensor, index: Any) -> Tensor:
 
 def _is_basic(part: Any) -> bool:
     return not isinstance(part, list | tuple | range) and not getattr(part, "ndim", 0)
-
-
-def _reshard(op: Op, tensor: Tensor, attribute: Any) -> Tensor:
-    """Eager resharding is C++ on gloo, which has no 16-bit kernels."""
-    if tensor.dtype not in HALF or not paddle.in_dynamic_mode():
-        return op(tensor, attribute)
-    with autocast.suspended():
-        return cast_all(op(cast_all(tensor, paddle.float32), attribute), tensor.dtype)
-
-
-def _convert_weight(convert: Op, layer: Any, weight: Tensor, device: Any, dtype: Any, *rest: Any) -> Tensor:
-    """Any op on a weight of another pipeline stage crashes Paddle's CPU build. Only its dtype must change."""
-    if not weight.is_dist() or paddle.distributed.get_rank() in weight.process_mesh.process_ids:
-        return convert(layer, weight, device, dtype, *rest)
-    whole = paddle.zeros(weight.shape, dtype or weight.dtype)
-    unset = paddle.distributed.shard_tensor(whole, weight.process_mesh, weight.placements)
-    weight.get_tensor()._share_data_nocheck_with(unset.get_tensor())
-    return weight
 
 
 def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:

@@ -13,7 +13,7 @@ import wrapt
 from paddle.base.layer_helper_base import LayerHelperBase
 
 from harness import changes
-from harness.paddle.cpu.half import autocast, compiled, eager
+from harness.paddle.cpu.half import autocast, compiled, eager, mesh
 from harness.paddle.cpu.half.tensors import HALF, named_dtype
 from harness.paddle.model import products
 from harness.patching import around, replace
@@ -60,6 +60,7 @@ def turn_on() -> None:
     changes.note("stand-in", "16-bit kernels: each op computes in float32 and rounds its result")
     autocast.install()
     eager.install()
+    mesh.install()
     products.observe()
     compiled.declare_kernels()
 
