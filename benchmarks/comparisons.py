@@ -6,16 +6,19 @@ import contextlib
 import functools
 import io
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
-from harness import ParityError
+from harness import Layout, ParityError
 from harness.builtin import cases_folder, pytest_arguments
 from harness.compare.verdict import Verdict
-from harness.parity import Case, Runner, check_parity
+from harness.parity import Case, ParityResult, Runner, check_parity
+from harness.parity.known_bugs import check_with_workarounds
 from harness.parity.runner import Job
+from harness.upstream import as_workarounds
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,22 @@ class Comparison:
     baseline: Job
     options: dict[str, Any] = field(default_factory=dict)
 
-    def verdict(self, runner: Runner, *, localise: bool = False) -> Verdict:
-        case = Case(runner, self.layout)
+    def verdict(
+        self, runner: Runner, *, localise: bool = False, look: Callable[[ParityResult], None] | None = None
+    ) -> Verdict:
+        """`look` is shown a check that passes, before its trace is deleted."""
+        case, options = Case(runner, self.layout), dict(self.options)
+        bugs = as_workarounds(options.pop("workarounds", ()))
+
+        def check(patched: Callable[[Job], Job], rerun: bool) -> ParityResult:
+            job, baseline = patched(self.job), patched(self.baseline)
+            return check_parity(case, job, self.layout, baseline=baseline, localise=localise, **options)
+
         try:
-            return check_parity(
-                case, self.job, self.layout, baseline=self.baseline, localise=localise, **self.options
-            ).verdict
+            result = check_with_workarounds(case, check, Layout.parse(self.layout), bugs, diagnose=False)
+            if look:
+                look(result)
+            return result.verdict
         except ParityError as failure:
             return failure.verdict
         finally:
@@ -57,6 +70,10 @@ def comparison(case: str) -> Comparison:
     except _Asked as asked:
         return asked.args[0]
     raise LookupError(f"{case} compares nothing")
+
+
+def case_ids() -> list[str]:
+    return list(_items())
 
 
 @functools.cache

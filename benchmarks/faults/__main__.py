@@ -1,6 +1,6 @@
 """Plants each fault, and reports whether its case catches and locates it, and whether a final loss would.
 
-python -m benchmarks.faults [--table reported|own|fresh] [-k TEXT] [-v]
+python -m benchmarks.faults [--table reported|own|fresh|half] [-k TEXT] [-v]
 """
 
 from __future__ import annotations
@@ -10,16 +10,18 @@ import functools
 import sys
 import tempfile
 from contextlib import closing
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks.faults import fresh, own, reported
+from benchmarks.comparisons import comparison
+from benchmarks.faults import fresh, half, own, reported
 from benchmarks.faults.planting import PlantingError
-from benchmarks.faults.trial import Fault, final_loss, is_caught, judged, place
+from benchmarks.faults.trial import Fault, final_loss, is_caught, judged, place, stopping_error
 from harness import JobError
 from harness.compare.explanation import describe
 from harness.parity import Runner
 
-TABLES = {"reported": reported.FAULTS, "own": own.FAULTS, "fresh": fresh.FAULTS}
+TABLES = {"reported": reported.FAULTS, "own": own.FAULTS, "fresh": fresh.FAULTS, "half": half.FAULTS}
 #: How far the final loss may move in the check that this is measured against.
 LOSS_TOLERANCE = 1e-5
 
@@ -28,6 +30,12 @@ healthy_loss = functools.cache(final_loss)
 
 def score(runner: Runner, fault: Fault, verbose: bool) -> tuple[bool, bool, bool]:
     """Print a row, and return whether the fault is caught, is located, and moves the final loss."""
+    if fault.stops:
+        error = stopping_error(runner, fault)
+        caught, located = fault.cause in error, fnmatchcase(error, fault.where)
+        words = ("yes" if caught else "NO", error, "yes" if located else "NO", "not measured")
+        print(f"| {fault.name} | {comparison(fault.case).layout} | {' | '.join(words)} |", flush=True)
+        return caught, located, False
     try:
         # This comes first, since it raises unless the faulty code runs.
         shift = abs(final_loss(runner, fault.case, fault.edit) - healthy_loss(runner, fault.case))

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from benchmarks.comparisons import comparison
 from benchmarks.faults.planting import Edit, Planted, PlantingError
-from harness import Layout
+from harness import JobError, Layout
 from harness.compare.verdict import Verdict
 from harness.parity import Case, Runner
 from harness.parity.runner import Job
@@ -26,6 +26,8 @@ class Fault:
     edit: Edit
     #: Words that the diagnosis must hold too.
     cause: str = ""
+    #: The recorder stops the job before there is a verdict. Its error must match `where` and hold `cause`.
+    stops: bool = False
 
     def is_located_by(self, verdict: Verdict) -> bool:
         named = any(fnmatchcase(place(verdict), pattern) for pattern in self.where.split("|"))
@@ -54,6 +56,15 @@ def judged(runner: Runner, fault: Fault) -> Verdict:
     asked = comparison(fault.case)
     faulty = replace(asked, job=Planted(asked.job, fault.edit), baseline=Planted(asked.baseline, fault.edit))
     return faulty.verdict(runner, localise=True)
+
+
+def stopping_error(runner: Runner, fault: Fault) -> str:
+    """The first line of the error with which a fault stops its case, or nothing if it does not."""
+    try:
+        judged(runner, fault)
+    except JobError as error:
+        return str(error).partition("\n")[0]
+    return ""
 
 
 def final_loss(runner: Runner, case: str, edit: Edit | None = None) -> float:
