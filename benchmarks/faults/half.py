@@ -14,8 +14,8 @@ FAULTS = (
         "*skipped on rank 1, but not on rank 0*",
         Edit(
             f"{_FLEET}.scaler:distributed_scaler",
-            "paddle.distributed.all_reduce( self._found_inf, op=paddle.distributed.ReduceOp.MAX, group=None)",
-            "pass",
+            "paddle.distributed.all_reduce(",
+            "False and {}",
         ),
         "found_inf is not all-reduced",
         stops=True,

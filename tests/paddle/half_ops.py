@@ -181,3 +181,22 @@ def turned_on_before_and_after(rank, sign):
     before = first_use.is_on()
     SIGNS[sign]()
     return before, first_use.is_on()
+
+
+def compiled_and_eager(rank, dtype):
+    """The result and the gradients of one model under autocast, as ``jit.to_static`` runs it and as it is."""
+    model = nn.Sequential(
+        nn.Linear(6, 8, bias_attr=False), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 4, bias_attr=False)
+    )
+    runs = []
+    for compiles in (False, True):
+        with paddle.amp.auto_cast(dtype=dtype):
+            out = (paddle.jit.to_static(model, full_graph=True) if compiles else model)(
+                _drawn(0, (4, 6), "float32")
+            )
+        out.astype("float32").square().sum().backward()
+        runs.append(
+            [str(out.dtype), *(_values(t).tolist() for t in (out, *(p.grad for p in model.parameters())))]
+        )
+        model.clear_gradients()
+    return runs

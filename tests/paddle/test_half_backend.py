@@ -58,3 +58,10 @@ def test_a_scaler_skips_a_step_that_overflows_and_adapts(run, level):
 @pytest.mark.parametrize("sign", ["default dtype", "cast", "parameter", "array", "checkpoint", "no kernel"])
 def test_the_backend_is_off_until_the_first_sign_of_16_bits(run, sign):
     assert run("turned_on_before_and_after", sign=sign) == (False, True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_compiled_function_rounds_where_eager_code_does(run, dtype):
+    eager, compiled = run("compiled_and_eager", dtype=dtype)
+    assert compiled == eager
+    assert eager[0] == f"paddle.{dtype}"

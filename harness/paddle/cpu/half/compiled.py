@@ -10,10 +10,12 @@ from typing import Any
 
 import paddle
 from paddle.base import core, libpaddle
+from paddle.jit.dy2static.pir_partial_program import RunnableProgram
 
 from harness.paddle.compiled import programs
 from harness.paddle.cpu.half import kinds
 from harness.paddle.cpu.half.tensors import HALF
+from harness.patching import around
 
 Value = Any
 
@@ -23,7 +25,18 @@ _NO_ARGUMENTS = (ctypes.c_size_t(0), None) * 3
 _DEFINE_NOTHING = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda key, kernel: None)
 
 
-def declare_kernels() -> None:
+def install() -> None:
+    """The patch serves ``jit.to_static``. The engine's programs are lowered with their collectives."""
+    _declare_kernels()
+
+    @around(RunnableProgram, "apply_pir_program_pass")
+    def apply_passes(original: Any, program: Any, *arguments: Any) -> None:
+        original(program, *arguments)
+        for part in (program.forward_program, program.backward_program):
+            lower(part)
+
+
+def _declare_kernels() -> None:
     """Paddle builds an op only if some device has a kernel for its dtype.
 
     So declare the missing ones, without code, for a device that is never chosen.

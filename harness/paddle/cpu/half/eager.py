@@ -96,7 +96,8 @@ def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
         if not in_place:
             return _rounded(name, op, arguments, keywords)
         # The ops that change a list of tensors are the loss scaler's.
-        with paddle.set_grad_enabled(paddle.is_grad_enabled() and isinstance(arguments[0], paddle.Tensor)):
+        on_a_list = arguments and isinstance(arguments[0], list | tuple)
+        with paddle.set_grad_enabled(paddle.is_grad_enabled() and not on_a_list):
             return _in_place(op, arguments, keywords)
 
 

@@ -62,7 +62,7 @@ def turn_on() -> None:
     eager.install()
     mesh.install()
     products.observe()
-    compiled.declare_kernels()
+    compiled.install()
 
 
 def is_on() -> bool:
