@@ -39,7 +39,8 @@ def overflow_in_the_first_step(rank: Rank, recipe: Recipe, stock: bool = False) 
 
     parts = _parts(rank, recipe)
     if rank.layout.pir and not stock:
-        parts["args"].strategy.amp.decr_every_n_nan_or_inf = 1
+        amp = parts["args"].strategy.amp
+        amp.decr_every_n_nan_or_inf, amp.decr_ratio = 1, 0.5
     for name, layer in parts["model"].named_sublayers():
         if name.endswith("embed_tokens"):
             layer.register_forward_post_hook(amplify_gradient)

@@ -51,6 +51,7 @@ KERNELS = {
     "in place": lambda x, y: x.clone().add_(y),
     "in place, scaled": lambda x, y: x.clone().scale_(3.0),
     "set rows": lambda x, y: _set(x.clone(), slice(1, 3), y[:2]),
+    "set by rows": lambda x, y: _set(x.clone(), paddle.to_tensor(ROWS[:2]), y[:2]),
     "set by mask": lambda x, y: _set(x.clone(), y > 0, 1.0),
     "cross_entropy": lambda x, y: F.cross_entropy(x[:3], paddle.to_tensor(ROWS), reduction="none"),
 }
@@ -178,6 +179,7 @@ def turned_on_before_and_after(rank, sign):
     with paddle.amp.auto_cast(False):
         layer(paddle.ones([1, 4])).astype("float64").sum().backward()
     paddle.amp.GradScaler(enable=False)
+    paddle.to_tensor(0.5).astype("float16")  # As fleet's clip does with its coefficient.
     before = first_use.is_on()
     SIGNS[sign]()
     return before, first_use.is_on()

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
@@ -12,18 +12,20 @@ from harness.paddle.compiled import programs
 from harness.paddle.model.naming import parameter_names, unwrapped
 from harness.paddle.model.partitioning import Weight, mesh_region, place_weights
 from harness.paddle.recorder.eager_taps import GradientTap, NormTap
+from harness.recording.regions import Region
 
 
 def install(engine: Any, take_gradient: GradientTap, take_norm: NormTap) -> Counter[str]:
     """Add the taps to the training programs, and count the collectives in them."""
     collectives: Counter[str] = Counter()
+    shards = _updated_shards(engine)
     for program in programs.final_programs(engine, "train"):
         with paddle.static.program_guard(program):
             for op in programs.operations(program.global_block()):
                 if op.has_attr("ring_id"):
                     collectives[programs.op_name(op)] += 1
                 elif _is_update(op):
-                    _tap_update(op, take_gradient)
+                    _tap_update(op, take_gradient, shards)
                 elif _is_clipping_norm(op):
                     observe(op.result(0), take_norm)
     return collectives
@@ -69,7 +71,7 @@ def master_names(engine: Any) -> dict[str, str]:
         for op in filter(_is_update, programs.operations(program.global_block())):
             master = dict(zip(op.get_input_names(), op.operands_source(), strict=False)).get("master_param")
             if master is not None and master.initialized():
-                names[op.operand_source(0).name] = master.name
+                names[_parameter_name(op)] = master.name
     return names
 
 
@@ -89,14 +91,29 @@ def _is_update(op: Any) -> bool:
     return bool(op.name().startswith("pd_op.") and op.get_input_names()[:1] == ["param"])
 
 
-def _tap_update(op: Any, take_gradient: GradientTap) -> None:
+def _parameter_name(update: Any) -> str:
+    """Under sharding, an update op is given a slice of the parameter."""
+    value = update.operand_source(0)
+    while not value.has_name:
+        value = value.get_defining_op().operand_source(0)
+    return str(value.name)
+
+
+def _updated_shards(engine: Any) -> dict[str, Region]:
+    """For each parameter of which this rank updates only a slice, that slice's region."""
+    updates = filter(_is_update, programs.operations(engine._pir_dist_main_progs["train"].global_block()))
+    sliced = (op for op in updates if not op.operand_source(0).has_name)
+    return {_parameter_name(op): mesh_region(op.operand_source(0)) for op in sliced}
+
+
+def _tap_update(op: Any, take_gradient: GradientTap, shards: Mapping[str, Region]) -> None:
     def run(name: str, gradient: Any) -> Any:
-        followed = take_gradient(name, gradient, None)
+        followed = take_gradient(name, gradient, shards.get(name))
         return gradient.clone() if followed is None else followed
 
     operand = op.operand(op.get_input_names().index("grad"))
     paddle.pir.set_insertion_point(op)
-    tap = functools.partial(run, op.operand_source(0).name)
+    tap = functools.partial(run, _parameter_name(op))
     operand.set_source(programs.python_op(tap, operand.source(), operand.source()))
 
 

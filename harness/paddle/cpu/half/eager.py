@@ -40,6 +40,7 @@ def install() -> None:
         for method in {f"__{word}__", f"__r{word}__"} & set(dir(paddle.Tensor)):
             around(paddle.Tensor, method)(functools.partial(_run_operator, name))
     around(paddle.Tensor, "_getitem_dygraph")(_index)
+    around(paddle.Tensor, "_setitem_dygraph")(_assign_at)
     around(core.eager, "set_master_grads")(gradients.set_master_grads)
     around(paddle._legacy_C_ops, "check_finite_and_unscale")(updates.unscale)
 
@@ -65,14 +66,23 @@ def _run_operator(name: str, op: Op, tensor: Tensor, other: Any) -> Any:
 
 def _index(op: Op, tensor: Tensor, index: Any) -> Tensor:
     """Slices give a view. Anything else gathers."""
-    parts = index if isinstance(index, tuple) else (index,)
-    if tensor.dtype not in HALF or (all(map(_is_basic, parts)) and not tensor.is_dist()):
+    if tensor.dtype not in HALF or (_only_slices(index) and not tensor.is_dist()):
         return op(tensor, index)
     return cast_all(op(cast_all(tensor, paddle.float32), index), tensor.dtype)
 
 
-def _is_basic(part: Any) -> bool:
-    return not isinstance(part, list | tuple | range) and not getattr(part, "ndim", 0)
+def _assign_at(op: Op, tensor: Tensor, index: Any, value: Any) -> None:
+    if tensor.dtype not in HALF or _only_slices(index):
+        op(tensor, index, value)
+        return
+    wide = cast(tensor, paddle.float32)
+    op(wide, index, cast_all(value, paddle.float32))
+    store(wide, tensor)
+
+
+def _only_slices(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return not any(isinstance(part, list | tuple | range) or getattr(part, "ndim", 0) for part in parts)
 
 
 def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:

@@ -72,6 +72,9 @@ def is_on() -> bool:
 def _make(name: str, op: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if is_on() or not any(named_dtype(given) in HALF for given in (*arguments, *keywords.values())):
         return op(*arguments, **keywords)
+    # Fleet's clip keeps 16-bit copies of its coefficient in every job.
+    if name == "cast" and arguments[0].shape in ([], [1]):
+        return op(*arguments, **keywords)
     turn_on()
     return getattr(paddle._C_ops, name)(*arguments, **keywords)
 
