@@ -41,7 +41,7 @@ def diagnose(baseline: Trace, other: Trace, checks: Sequence[Check], clipping: C
         return (f"{runs} read different data: {first.name} differs, so nothing after it can match",)
     if first.too_noisy:
         return (
-            "the baseline does not repeat itself closely enough: turn off dropout, seed what is random, "
+            "the baseline does not repeat itself closely enough: seed what is random, "
             "or make the model less sensitive",
         )
     if first.problem:

@@ -13,7 +13,7 @@ from harness.compare.explanation import ParityError
 from harness.compare.layers import first_wrong_layer
 from harness.compare.measure import pair
 from harness.compare.stages.resumed import judge_first_half, judge_second_half
-from harness.compare.stages.whole_run import judge_run
+from harness.compare.stages.whole_run import judge_run, suspect_mapping
 from harness.compare.tolerances import Tolerance, as_tolerances
 from harness.compare.verdict import Check, Verdict
 from harness.errors import JobError, short_path
@@ -85,7 +85,7 @@ def check_parity(
         verdict = judge_run(expected.trace, trace, calibration, overrides, same_job=same_job)
         if localise and _worth_localising(verdict, trace, expected.trace):
             layer = _localise(case, job, single_card, layout, timeout, follow, verdict.failures[0])
-            verdict = replace(verdict, diagnosis=(*verdict.diagnosis, *layer))
+            verdict = replace(verdict, diagnosis=(*verdict.diagnosis, *layer, *suspect_mapping(layer, trace)))
         return conclude(results, trace, verdict)
 
     with TemporaryDirectory(prefix="checkpoint-", dir=case.runner.folder) as folder:

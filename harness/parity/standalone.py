@@ -3,6 +3,7 @@
 import pkgutil
 import runpy
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from harness.layout import Layout
 from harness.parity.baseline import Baseline, run_calibration
 from harness.parity.runner import Case, Job
 from harness.parity.survey import run_surveyed
-from harness.rank import Probe, Rank
+from harness.rank import EndOfRun, Probe, Rank
 from harness.trace.reader import Trace, read_trace
 
 
@@ -47,7 +48,7 @@ class Standalone:
         import coverage
 
         measurement = coverage.Coverage(rank.folder / f"coverage.{rank.index}", source=self.sources)
-        with measurement.collect():
+        with measurement.collect(), suppress(EndOfRun):
             self.job(rank)
         # Before the trace is finished, so that a whole trace has every rank's coverage.
         measurement.save()

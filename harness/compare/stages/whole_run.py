@@ -1,5 +1,6 @@
 """The verdict on a whole run: its tensors against the baseline's, and what its ranks observed."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -53,6 +54,14 @@ def with_checks(verdict: Verdict, checks: Sequence[Check], trace: Trace) -> Verd
         named = (f"{stage}: {_LOST[stage]}", *_uneven_set(first, trace))
         diagnosis = tuple(dict.fromkeys((*named, *diagnosis)))
     return replace(whole, diagnosis=diagnosis)
+
+
+def suspect_mapping(lines: Sequence[str], trace: Trace) -> Iterator[str]:
+    """Loaded weights are put together by the mapping that cut them, so a wrong one shows in their layer."""
+    for layer in re.findall(r"first wrong layer: (\S+) \(what it hands", "".join(lines)):
+        loaded = (pieces for (name, _), pieces in trace.pieces.items() if name.startswith(f"loaded {layer}."))
+        if any(pieces[0].record.index for pieces in loaded):
+            yield "loading: check that the model's tensor-parallel mapping cuts its weights as it reads them"
 
 
 def _comparable(baseline: Trace, other: Trace, same_job: bool) -> tuple[Trace, Trace]:

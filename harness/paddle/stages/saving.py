@@ -67,6 +67,12 @@ class SaveWatch:
         if "async_save" not in str(getattr(self._trainer.args, "unified_checkpoint_config", "")):
             self.compare()
 
+    def after_training(self) -> None:
+        """A Trainer that has loaded its best checkpoint must hold what is in it."""
+        arguments, best = self._trainer.args, self._trainer.state.best_model_checkpoint
+        if arguments.load_best_model_at_end and best and not getattr(arguments, "save_to_hf", False):
+            self._note(best, checkpoint=True)
+
     def compare(self) -> None:
         """Every rank must call this."""
         _meet(self._rank)

@@ -96,6 +96,9 @@ class TrainerWatch:
             def on_save(self, *_: Any, **__: Any) -> None:
                 watch._after_checkpoint()
 
+            def on_train_end(self, *_: Any, **__: Any) -> None:
+                watch._saves.after_training()
+
         return Watch()
 
     def _begin(self) -> None:
