@@ -1,0 +1,1 @@
+"""Loading, saving and resuming PaddleNLP's Llama, across layouts and checkpoint formats."""

@@ -1,0 +1,1 @@
+"""Initialisers, samplers, streams, evaluation and dropout under PaddleNLP's Trainer."""
