@@ -16,5 +16,5 @@ def note(kind: Kind, text: str) -> None:
     _noted[f"{kind}: {text}"] = None
 
 
-def take() -> list[str]:
+def noted() -> list[str]:
     return list(_noted)

@@ -174,6 +174,6 @@ def recording(
             yield rank
         for action in rank._at_end:
             action()
-        if noted := changes.take():
+        if noted := changes.noted():
             rank.declare("changes", noted)
         writer.finish(layout, rank.coordinates, device=device, seed=seed, run=run)

@@ -60,7 +60,7 @@ class _Recorded:
             scratch=spec.scratch,
         ) as rank:
             result = self.job(rank)
-        return result, changes.take()
+        return result, changes.noted()
 
 
 class Runner:

@@ -85,9 +85,8 @@ def check(name, call, mode, dtypes):
 
     expected_gradients = [slopes(loss, arrays, i) for i in range(len(arrays)) if weights]
     for dtype in dtypes:
-        changes.take()
         results, gradients = mode(call, arrays, dtype)
-        assert f"stand-in: {call.kernel}" in changes.take(), name
+        assert f"stand-in: {call.kernel}" in changes.noted(), name
         for i, pair in enumerate(zip(results, expected, strict=True)):
             close(*pair, dtype, f"{name} in {dtype}: result {i}")
         for i, pair in enumerate(zip(gradients, expected_gradients, strict=True)):

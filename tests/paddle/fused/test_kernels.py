@@ -181,7 +181,7 @@ def test_what_only_a_cpu_accepts_is_noted(launch):
         from paddle.nn.functional.flash_attention import flash_attention
 
         flash_attention(*[paddle.ones([1, 2, 1, 6])] * 3)
-        return changes.take()
+        return changes.noted()
 
     assert launch(job, "single")[0] == [
         "stand-in: flash_attn",

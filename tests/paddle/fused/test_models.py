@@ -53,7 +53,7 @@ def compiled_mlp(rank, passes, precision):
     after = step.state_dict("param")
     return [
         after[name].numpy() - old for name, old in zip(model.state_dict(), before, strict=True)
-    ], changes.take()
+    ], changes.noted()
 
 
 @pytest.mark.parametrize(
