@@ -40,24 +40,22 @@ def install(
     def take_unshrunk(name: str, gradient: Any, region: Region | slice | None) -> Any:
         return take_gradient(name, gradient * shrunk_by if shrunk_by != 1 else gradient, region)
 
-    def tapped(optimizer: Any, parameter: Any, gradient: Any) -> tuple[Any, Any]:
+    def tapped(parameter: Any, gradient: Any) -> tuple[Any, Any]:
         if gradient is None or parameter.stop_gradient:
             return parameter, gradient
         if gradient.is_selected_rows():
             raise HarnessError(f"{parameter.name} has a sparse gradient; build its layer with sparse=False")
-        if (segments := flat.inside(parameter, optimizer)) is not None:
+        if (segments := flat.inside(parameter)) is not None:
             return parameter, _tap_flat(segments, gradient, take_unshrunk)
         tap = _tap_on_mesh if gradient.is_dist() else _tap
         return parameter, tap(parameter.name, gradient, take_unshrunk)
 
     # `p.grad` may be unreduced, unscaled or unclipped. These calls get what is really applied.
-    def update_one(apply: Any, optimizer: Any, block: Any, pair: Any) -> Any:
-        return apply(block, _in_group(pair, lambda pair: tapped(optimizer, *pair)))
+    def update_one(apply: Any, block: Any, pair: Any) -> Any:
+        return apply(block, _in_group(pair, lambda pair: tapped(*pair)))
 
-    def update_many(apply: Any, optimizer: Any, block: Any, pairs: Any, **group: Any) -> Any:
-        return apply(
-            block, _in_group(pairs, lambda pairs: [tapped(optimizer, *pair) for pair in pairs]), **group
-        )
+    def update_many(apply: Any, block: Any, pairs: Any, **group: Any) -> Any:
+        return apply(block, _in_group(pairs, lambda pairs: [tapped(*pair) for pair in pairs]), **group)
 
     for optimizer in map(innermost, optimizers):
         if not hasattr(optimizer, "_append_optimize_op"):
@@ -116,7 +114,7 @@ def _around_own(optimizer: Any, method: str, hook: Callable[..., Any]) -> None:
     def if_own(apply: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
         if self is not optimizer or not paddle.in_dynamic_mode():
             return apply(self, *arguments, **keywords)
-        return hook(functools.partial(apply, self), self, *arguments, **keywords)
+        return hook(functools.partial(apply, self), *arguments, **keywords)
 
 
 def _in_group(given: Any, change: Callable[[Any], Any]) -> Any:

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 from paddle.distributed.fleet.utils.tensor_fusion_helper import ShardingGradView
 
 from harness.patching import around
 
 #: Sharding stage 3 names a rank's slice of a weight with this prefix.
-_SLICE = "slice@"
+SLICE = "slice@"
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,18 @@ class FlatTensors:
             self._add_shard(stand_in.name, view._param, view._param_begin - view._index, size)
             assign(view, stand_in)
 
-    def inside(self, tensor: Any, optimizer: Any) -> list[Segment] | None:
+        @around(GroupShardedStage3, "_update_params")
+        def note_slices(update: Any, model: Any) -> Any:
+            for parameter in (sliced := update(model)):
+                size = parameter.fw_storage.shape[0]
+                self._add_shard(SLICE + parameter.name, parameter, model._rank * size, size)
+            return sliced
+
+    def inside(self, tensor: Any) -> list[Segment] | None:
         """What a tensor that the optimiser updates is made of, in order. None if it is no flat tensor."""
         if tensor.name in self._holders or tensor.name in self._parameters:
             return self._holders.get(tensor.name)
-        if (sliced := self._parameters.get(tensor.name.removeprefix(_SLICE))) is not None:
-            size = tensor.shape[0]
-            self._add_shard(tensor.name, sliced, optimizer._group.rank * size, size)
-        elif fused := sorted(self._views_of(tensor), key=lambda segment: segment.offset):
+        if fused := sorted(self._views_of(tensor), key=lambda segment: segment.offset):
             self._add(tensor.name, fused)
         return self._holders.get(tensor.name)
 
@@ -69,7 +74,7 @@ class FlatTensors:
         segment = self.segments.get(parameter.name)
         if segment is None or segment.span is None:
             return parameter
-        if segment.holder.startswith(_SLICE):
+        if segment.holder.startswith(SLICE):
             return segment.of(parameter.fw_storage)
         return parameter.detach().flatten()[segment.span]
 
