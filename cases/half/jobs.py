@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from paddlenlp.trainer import Trainer, TrainingArguments
@@ -21,11 +22,11 @@ def train(rank: Rank, recipe: Recipe) -> None:
     train_on_text(rank, recipe, **_parts(rank, recipe))
 
 
-def overflow_in_the_first_step(rank: Rank, recipe: Recipe, stock: bool = False) -> None:
+def overflow_in_the_first_step(rank: Rank, recipe: Recipe, amp: Mapping[str, Any] | None = None) -> None:
     """Only the last token's embedding overflows, and only the last row of the first step reads it.
 
     So one rank alone sees it: the last of tp, the first stage, or the weight's owner under sharding.
-    A `stock` compiled run keeps its own rule for lowering the scale (B41).
+    `amp` holds settings for a compiled run's scaler.
     """
     last = recipe.vocabulary - 1
     rows = data.text(recipe, rank.seed)
@@ -38,9 +39,8 @@ def overflow_in_the_first_step(rank: Rank, recipe: Recipe, stock: bool = False) 
         return out + (out - out.detach()) * gain * gain
 
     parts = _parts(rank, recipe)
-    if rank.layout.pir and not stock:
-        amp = parts["args"].strategy.amp
-        amp.decr_every_n_nan_or_inf, amp.decr_ratio = 1, 0.5
+    for setting, value in (amp or {}).items():
+        setattr(parts["args"].strategy.amp, setting, value)
     for name, layer in parts["model"].named_sublayers():
         if name.endswith("embed_tokens"):
             layer.register_forward_post_hook(amplify_gradient)

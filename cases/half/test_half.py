@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness import known_bug
+
 from ..recipe import MASTER_GRADIENTS, O2, Recipe
 from ..remote import Jobs
 from .checks import assert_master_weights
@@ -9,7 +11,8 @@ from .checks import assert_master_weights
 pytestmark = pytest.mark.multigpu
 jobs = Jobs(__package__, "jobs")
 
-#: A compiled run's learning rate moves on after a skipped step, and an eager one's does not (B41).
+#: After an overflow, a compiled run lowers its scale by another rule, and its learning rate moves on (B41).
+EAGER_SCALER = {"decr_every_n_nan_or_inf": 1, "decr_ratio": 0.5}
 OVERFLOWING = Recipe(precision="float16", accumulation=2, arguments={**O2, "lr_scheduler_type": "constant"})
 
 
@@ -36,6 +39,21 @@ def test_master_gradients(parity, layout, precision):
 )
 def test_overflow_on_one_rank(parity, layout):
     """Every rank skips that step, and takes the next with half the scale."""
-    result = parity(jobs.overflow_in_the_first_step(OVERFLOWING), layout)
+    job = baseline = jobs.overflow_in_the_first_step(OVERFLOWING)
+    if layout.endswith("pir"):
+        job = jobs.overflow_in_the_first_step(OVERFLOWING, EAGER_SCALER)
+    result = parity(job, layout, baseline=baseline)
     assert [result.tensor("step_skipped", step) for step in (0, 1)] == [True, False]
     assert result.tensor("loss_scale", 1) == result.tensor("loss_scale", 0) / 2
+
+
+@known_bug("B40", symptom=r"(?s)first: +grad lm_head\.weight .*0\.0078\d* times the baseline")
+def test_float16_master_gradients_on_one_card(parity):
+    parity(jobs.train(Recipe(precision="float16", layers=1, steps=1, arguments=MASTER_GRADIENTS)), "tp2")
+
+
+@known_bug("B41", symptom=r"(?s)at step 1: .*first: +loss_scale is 128, and the baseline's is 64.*weight ")
+def test_overflow_in_a_compiled_run(parity):
+    recipe = Recipe(precision="float16", layers=1, arguments=O2)
+    baseline = jobs.overflow_in_the_first_step(recipe)
+    parity(jobs.overflow_in_the_first_step(recipe, {}), "tp2-pir", baseline=baseline)
