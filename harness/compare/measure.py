@@ -166,18 +166,18 @@ def _measure(baseline: Trace, other: Trace, key: Key) -> Measurement:
 
 def _same_dtype(expected: FullTensor, found: FullTensor, baseline: Trace, other: Trace) -> str:
     """The baseline's dtype. The Paddle recorder keeps those that the optimiser sees, so they must match."""
-    first = expected.pieces[0].record
-    recorded = kind_of(first.name) in ("grad", "weight") and all(
-        "computed_in" in t.facts for t in (baseline, other)
-    )
-    if recorded and (
-        odd := [piece for piece in found.pieces if piece.record.values.dtype != first.values.dtype]
+    name, dtype = expected.pieces[0].record.name, expected.pieces[0].record.values.dtype
+    held = {piece.rank: piece.record.values.dtype for piece in found.pieces}
+    odd = [rank for rank, own in held.items() if own != dtype and (own in HALF or dtype in HALF)]
+    if (
+        odd
+        and kind_of(name) in ("grad", "weight")
+        and all("computed_in" in t.facts for t in (baseline, other))
     ):
         raise AssemblyError(
-            f"reaches the optimiser as {odd[0].record.values.dtype} on {name_ranks([p.rank for p in odd])}, "
-            f"and as {first.values.dtype} in the baseline"
+            f"reaches the optimiser as {held[odd[0]]} on {name_ranks(odd)}, and as {dtype} in the baseline"
         )
-    return first.values.dtype
+    return dtype
 
 
 def number(whole: FullTensor) -> float:

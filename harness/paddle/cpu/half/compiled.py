@@ -39,7 +39,7 @@ def install() -> None:
 def _declare_kernels() -> None:
     """Paddle builds an op only if some device has a kernel for its dtype.
 
-    So declare the missing ones, without code, for a device that is never chosen.
+    So declare the missing ones, without code, for oneDNN, which is never chosen over a CPU kernel.
     """
     register = ctypes.CDLL(libpaddle.__file__).PD_RegisterPhiKernel
     for name, keys in core._get_registered_phi_kernels("all").items():
@@ -100,12 +100,9 @@ def _compute_in_float32(op: Any) -> None:
     for operand in op.operands():
         if _is_half(operand.source()):
             operand.set_source(_widened(operand.source(), op))
-    if (
-        op.attrs().get("multi_precision")
-        and "master_param" in inputs
-        and inputs["master_param"].initialized()
-    ):
-        op.operand(0).set_source(inputs["master_param"])
+    # An optimiser's op updates the master weight, and its result is rounded into the weight.
+    if (master := inputs.get("master_param")) is not None and master.initialized():
+        op.operand(0).set_source(master)
     for name, result in zip(op.get_output_names(), op.results(), strict=False):
         # An in-place op's `out` is its `x`, and its `param_out` its `param`.
         target = inputs.get("x" if name == "out" else name.removesuffix("_out"))
@@ -126,23 +123,25 @@ def _widened(value: Value, reader: Any) -> Value:
 
 def _round(op: Any, result: Value, target: Value | None) -> None:
     """Make a result float32, and give its readers the rounded value. `target` is overwritten with that."""
-    if not result.initialized():
-        return
-    if result.is_combine():
-        paddle.pir.set_insertion_point_after(op)
+    paddle.pir.set_insertion_point_after(op)
+    if result.initialized() and result.is_combine():
         unpacked = _items(result) or paddle._C_ops.builtin_split(result)
-        for item, into in zip(
-            unpacked, _items(target) if target is not None else [None] * len(unpacked), strict=True
-        ):
+        targets = [None] * len(unpacked) if target is None else _items(target)
+        for item, into in zip(unpacked, targets, strict=True):
             _round(item.get_defining_op(), item, into)
         result.set_type(libpaddle.pir.create_vec_type([item.type() for item in unpacked]))
     elif _is_half(result):
         dtype = result.dtype
-        paddle.pir.set_insertion_point_after(op)
-        wide_type = paddle._C_ops.cast(result, paddle.float32)
-        result.set_type(wide_type.type())
-        wide_type.get_defining_op().erase()
+        result.set_type(_float32_type(result))
         rounded = paddle._C_ops.cast(result, dtype)
         stored = rounded if target is None else paddle._C_ops.assign_out_(rounded, target)
         result.replace_all_uses_with(stored)
         rounded.get_defining_op().operand(0).set_source(result)
+
+
+def _float32_type(value: Value) -> Any:
+    """Python can make a type only as that of an op's result."""
+    wide = paddle._C_ops.cast(value, paddle.float32)
+    wide_type = wide.type()
+    wide.get_defining_op().erase()
+    return wide_type

@@ -90,30 +90,34 @@ def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     if not paddle.in_dynamic_mode():
         with autocast.by_paddle():
             return op(*arguments, **keywords)
-    kernel, in_place, out = name.rstrip("_"), name.endswith("_"), keywords.get("out")
-    if out is not None and kernel not in kinds.AS_THEY_ARE and _has_half(out):
+    if name == "cast":
+        return op(*arguments, **keywords) if keywords or not arguments[0].is_dist() else cast(*arguments)
+    if _has_half(out := keywords.get("out")) and name not in kinds.AS_THEY_ARE:
         store(_run(name, op, *arguments, **(keywords | {"out": None})), out)
         return out
-    if name == "cast" and not keywords and arguments[0].is_dist():
-        return cast(*arguments)
-    if autocast.is_on() and not in_place and name != "cast" and "_grad" not in name:
+    # Paddle autocasts neither the ops that work in place nor those of a backward pass.
+    if autocast.is_on() and not name.endswith("_") and "_grad" not in name:
         arguments, keywords = autocast.cast_inputs(name, arguments, keywords)
     with autocast.suspended():
-        if not _has_half((arguments, keywords)) or _runs_as_it_is(name, arguments):
-            return op(*arguments, **keywords)
-        if updates.is_update(name):
-            return updates.update(name, op, arguments)
-        if not in_place:
-            return _rounded(name, op, arguments, keywords)
-        # The ops that change a list of tensors are the loss scaler's.
-        on_a_list = arguments and isinstance(arguments[0], list | tuple)
-        with paddle.set_grad_enabled(paddle.is_grad_enabled() and not on_a_list):
-            return _in_place(op, arguments, keywords)
+        return _compute(name, op, arguments, keywords)
+
+
+def _compute(name: str, op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if not _has_half((arguments, keywords)) or _runs_as_it_is(name, arguments):
+        return op(*arguments, **keywords)
+    if updates.is_update(name):
+        return updates.update(name, op, arguments)
+    if not name.endswith("_"):
+        return _rounded(name, op, arguments, keywords)
+    # The ops that change a list of tensors are the loss scaler's, which have no gradient.
+    on_a_list = arguments and isinstance(arguments[0], list | tuple)
+    with paddle.set_grad_enabled(paddle.is_grad_enabled() and not on_a_list):
+        return _in_place(op, arguments, keywords)
 
 
 def _runs_as_it_is(name: str, arguments: tuple[Any, ...]) -> bool:
     # On a mesh, even an op that only moves values may reshard them.
-    if name in kinds.MOVING and name != "cast":
+    if name in kinds.MOVING:
         return not any(tensor.is_dist() for tensor in float_tensors(arguments))
     return name.rstrip("_").removesuffix("_grad") in kinds.AS_THEY_ARE
 
