@@ -42,6 +42,9 @@ def main():
         model_args, args = parser.parse_args_into_dataclasses()
 
     config = LlamaConfig(**vars(model_args), use_cache=False)
+    # The constructor turns these two off, whatever it is given.
+    config.fuse_attention_qkv = model_args.fuse_attention_qkv
+    config.fuse_attention_ffn = model_args.fuse_attention_ffn
     config.tensor_parallel_degree = args.tensor_parallel_degree
     config.tensor_parallel_rank = args.tensor_parallel_rank
     config.sequence_parallel = args.sequence_parallel

@@ -14,4 +14,6 @@ PRETRAIN = Script(HERE / "run_pretrain.py", HERE / "pretrain.json", *SMALL.split
 @pytest.mark.multigpu
 @pytest.mark.parametrize("layout", ["tp2-sp", "tp2-pp2", "dp2", "sharding2-stage2"])
 def test_pretrain(parity, layout):
-    parity(PRETRAIN, layout)
+    result = parity(PRETRAIN, layout)
+    for fused in ("self_attn.qkv_proj", "mlp.gate_up_fused_proj"):
+        assert result.tensor(f"grad llama.layers.0.{fused}.weight").any()

@@ -14,20 +14,24 @@ from typing import TYPE_CHECKING
 from harness.cli import command_parser
 from harness.errors import HarnessError, JobError
 from harness.layout import Layout
+from harness.upstream import as_workarounds
 
 if TYPE_CHECKING:
     from harness.paddle.setup.cluster import ExternalRank
+    from harness.parity.runner import Job
     from harness.parity.standalone import Standalone
 
 _EXAMPLE = """multigpu record --output traces/single run_pretrain.py config.json
 multigpu record --output traces/tp2 --layout tp2-sp run_pretrain.py config.json
+multigpu record --output traces/b23 --workarounds B23 --baseline-for dp2 run_finetune.py config.json
 multigpu record --output traces/mine --layout dp2 jobs.py:train
 python -m paddle.distributed.launch --nnodes 2 ... multigpu record --layout dp2-tp8 ..."""
 
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
-    layout, job = Layout.parse(options.layout), _job(options)
+    layout = Layout.parse(options.layout)
+    job = _standalone(options, layout)
 
     from harness.paddle.setup.cluster import launched_rank
 
@@ -48,29 +52,49 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--timeout", type=float, default=1800, metavar="SECONDS", help="for one run (default: 1800)")
     add("--steps", type=int, metavar="N", help="how many updates a script makes (default: 2)")
     add("--batch-size", type=int, metavar="N", help="a script's global micro-batch (default: its own)")
+    add("--workarounds", default="", metavar="BUGS", help="get past these upstream bugs, such as B23,B36")
+    add("--baseline-for", metavar="LAYOUT", help="what one card will be compared with; B21 and B23 need it")
     add("--source", action="append", default=[], metavar="PACKAGE", help="measure its coverage in each rank")
     add("job", help="a Trainer script, or FILE.py:FUNCTION or MODULE:FUNCTION for a job that takes a rank")
     add("flags", nargs=argparse.REMAINDER, help="the script's own flags or JSON config")
     options = parser.parse_args(arguments)
     if options.seed < 0:
         parser.error("--seed is 0 or more")
+    options.workarounds = as_workarounds(options.workarounds)
     return options
 
 
-def _job(options: argparse.Namespace) -> Standalone:
-    from harness.parity.standalone import Named, Standalone
+def _standalone(options: argparse.Namespace, layout: Layout) -> Standalone:
+    from harness.parity.known_bugs import with_workarounds
+    from harness.parity.standalone import Standalone
+
+    if options.baseline_for and layout.world_size > 1:
+        raise HarnessError(f"--baseline-for is for a single card, and --layout is {layout}")
+    if (
+        layout.world_size == 1
+        and not options.baseline_for
+        and (bugs := {"B21", "B23"} & {*options.workarounds})
+    ):
+        raise HarnessError(f"the workaround for {min(bugs)} imitates a layout: name it with --baseline-for")
+    under_test = Layout.parse(options.baseline_for or layout)
+    return Standalone(with_workarounds(_job(options), options.workarounds, under_test), tuple(options.source))
+
+
+def _job(options: argparse.Namespace) -> Job:
+    from harness.parity.standalone import Named
     from harness.script import Script
 
     given = {name: vars(options)[name] for name in ("steps", "batch_size") if vars(options)[name] is not None}
     if ":" not in options.job or Path(options.job).is_file():
-        return Standalone(Script(options.job, *options.flags, **given), tuple(options.source))
+        return Script(options.job, *options.flags, **given)
     if given or options.flags:
         raise HarnessError(f"{options.job} is a function: --steps, --batch-size and flags are for a script")
-    return Standalone(Named(options.job), tuple(options.source))
+    return Named(options.job)
 
 
 def _record_all_ranks(options: argparse.Namespace, layout: Layout, job: Standalone) -> None:
     from harness.parity import Case, Runner
+    from harness.parity.known_bugs import name_crash
     from harness.parity.standalone import record
     from harness.report.progress import progress
 
@@ -88,7 +112,8 @@ def _record_all_ranks(options: argparse.Namespace, layout: Layout, job: Standalo
             with progress(2, str(options.job), lambda: "recording", in_place=sys.stderr.isatty()):
                 trace = record(case, job, layout)
         trace.folder.replace(output)
-    except JobError:
+    except JobError as error:
+        name_crash(error, layout, options.workarounds, '--workarounds "{}"')
         keep_logs = True
         raise
     finally:

@@ -78,6 +78,7 @@ def check_parity(
         case.attach(trace.folder, verdict)
         if not verdict.passed:
             raise ParityError.of(verdict, f"logs:   {short_path(trace.folder / 'workerlog.0')}")
+        case.notices += [line for line in verdict.diagnosis if line not in case.notices]
         return ParityResult(results, expected.result, verdict, trace, expected.trace)
 
     if second is None:

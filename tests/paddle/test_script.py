@@ -108,18 +108,13 @@ class Trainer(Trainer):
 
 @pytest.mark.parametrize("layout", ["tp2", "tp2-sharding2", "dp2-pp2"])
 def test_the_switches_of_a_large_run(parity, edited, layout):
-    switches = "--bf16 1 --amp_master_grad 1 --warmup_steps 2000 --sharding_parallel_config split_param"
+    switches = "--bf16 1 --fp16_opt_level O2 --amp_master_grad 1 --warmup_steps 2000"
+    switches += " --sharding_parallel_config split_param"
     switches += " --tensor_parallel_config enable_mp_async_allreduce --num_hidden_layers 2"
     switches += " --pipeline_parallel_config enable_sharding_comm_overlap"
     result = parity(Script(edited(), *FLAGS, *switches.split()), layout)
     first, second = (result.tensor("weight lm_head.weight", step) for step in (0, 1))
     assert abs(second - first).max() > 1e-5
-
-
-def test_weights_that_are_gathered_during_the_next_step_are_refused(launch, edited):
-    script = Script(edited(), *FLAGS, "--sharding_parallel_config", "enable_stage2_overlap")
-    with pytest.raises(JobError, match=r"with enable_stage2_overlap .* take it out"):
-        launch(script, "sharding2-stage2")
 
 
 def test_bad_arguments_are_refused_at_once(edited):

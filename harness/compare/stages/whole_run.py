@@ -38,7 +38,9 @@ def judge_run(
     verdict = judge(*_comparable(baseline, other, same_job), calibration=calibration, tolerances=tolerances)
     own = baseline if same_job else None
     stages = [*check_initialising(own, other), *check_rows(own, other), *check_masks(own, other)]
-    return with_checks(verdict, [*stages, *_check_saves(other)], other)
+    verdict, left_out = _without_noisy_metrics(verdict)
+    verdict = with_checks(verdict, [*stages, *_check_saves(other)], other)
+    return replace(verdict, diagnosis=(*verdict.diagnosis, *left_out))
 
 
 def with_checks(verdict: Verdict, checks: Sequence[Check], trace: Trace) -> Verdict:
@@ -64,6 +66,21 @@ def suspect_mapping(lines: Sequence[str], trace: Trace) -> Iterator[str]:
             yield "loading: check that the model's tensor-parallel mapping cuts its weights as it reads them"
 
 
+def _is_metric(name: str) -> bool:
+    return name.startswith("evaluated ") and "loss" not in name
+
+
+def _without_noisy_metrics(verdict: Verdict) -> tuple[Verdict, list[str]]:
+    """A count of signs, such as DPO's accuracy while the policy is still its reference, is all rounding."""
+    noisy = [check for check in verdict.checks if check.too_noisy and _is_metric(check.name)]
+    if not noisy:
+        return verdict, []
+    kept = tuple(check for check in verdict.checks if check not in noisy)
+    names = ", ".join(dict.fromkeys(check.name.removeprefix("evaluated ") for check in noisy))
+    diagnosis = () if verdict.first in noisy else verdict.diagnosis
+    return replace(verdict, checks=kept, diagnosis=diagnosis), [f"too noisy to judge, and left out: {names}"]
+
+
 def _comparable(baseline: Trace, other: Trace, same_job: bool) -> tuple[Trace, Trace]:
     """Both traces without what the helpers recorded unasked, where one side cannot have it."""
 
@@ -75,9 +92,8 @@ def _comparable(baseline: Trace, other: Trace, same_job: bool) -> tuple[Trace, T
 
     def wanted(key: Key) -> bool:
         # A pipeline keeps its logits, so it can report a loss and no metric.
-        metric = key[0].startswith("evaluated ") and "loss" not in key[0]
         unreported = any(t.layout.pp > 1 and key not in t.pieces for t in (baseline, other))
-        return not (key[0].startswith(one_sided) or (metric and unreported))
+        return not (key[0].startswith(one_sided) or (_is_metric(key[0]) and unreported))
 
     return baseline.only(wanted), other.only(wanted)
 

@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed.fleet.meta_parallel import tensor_parallel
-from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage, group_sharded_utils
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
 from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_helper
 
 from harness.collectives import world
@@ -21,6 +21,8 @@ def install() -> None:
     # Both refuse a CPU. What they wait for is the collectives under way.
     for module in (paddle.device, paddle.device.cuda):
         replace(module, "synchronize", lambda *_: world.drain())
+    # Stage 2's clip and checkpoint resharding move tensors to the rank's card, which here is the CPU.
+    replace(paddle.Tensor, "cuda", lambda tensor, *_, **__: tensor)
     for module in (tensor_parallel, hybrid_parallel_util):
         replace(module, "broadcast_input_data", _broadcast_input_data)
     around(dist.sharding, "group_sharded_parallel")(_group_sharded_parallel)
@@ -35,12 +37,6 @@ def install() -> None:
     ) -> Any:
         return add(storage, parameters, alignment, False)
 
-    # Its clip moves the norm to a card.
-    @around(group_sharded_utils.GroupShardedClipGrad, "_dygraph_clip")
-    def clip_here(clip: Any, *arguments: Any) -> Any:
-        with replaced(paddle.Tensor, "cuda", lambda tensor, *_: tensor):
-            return clip(*arguments)
-
 
 def _broadcast_input_data(hcg: Any, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
     """Paddle's function, less its check of the device."""
@@ -51,10 +47,10 @@ def _broadcast_input_data(hcg: Any, *inputs: Any, **keywords: Any) -> tuple[Any,
 def _group_sharded_parallel(
     shard: Any, model: Any, optimizer: Any, level: str, *rest: Any, **options: Any
 ) -> Any:
-    """The stage 2 classes handle CPU buffers. Their entry point and their constructors refuse them."""
+    """The sharding classes handle CPU buffers. Their entry point and their constructors refuse them."""
     given = inspect.signature(shard).bind(model, optimizer, level, *rest, **options).arguments
-    if level == "p_g_os" or given.get("offload"):
-        raise MissingCollective("sharding stage 3 or offload, whose buffers are made on a CUDA place")
+    if given.get("offload"):
+        raise MissingCollective("sharding's offload, whose buffers are made on a CUDA place")
     # The entry point's check of the device must pass, but the CPU must not be a custom device after it.
     custom_devices = iter([["cpu"]])
     with (

@@ -32,7 +32,9 @@ def watch_evaluation(rank: Rank, trainer: Any) -> None:
 
     def record(evaluate: Any, *arguments: Any, **keywords: Any) -> Any:
         result, step = evaluate(*arguments, **keywords), _step(trainer)
-        for name, value in _shared(rank, getattr(result, "metrics", result)).items():
+        # Under `distributed_dataloader` a rank without the set cuts its results to no rows, and gets NaN.
+        metrics = getattr(result, "metrics", result) if trainer.args.should_load_dataset else {}
+        for name, value in _shared(rank, metrics).items():
             evaluations[step, name] += 1
             again = f" ({count})" if (count := evaluations[step, name]) > 1 else ""
             rank.record(f"evaluated {name}{again}", np.float32(value), step=step)
@@ -43,14 +45,14 @@ def watch_evaluation(rank: Rank, trainer: Any) -> None:
     around(trainer, "predict")(record)
 
 
-def shorten_evaluation(trainer: Any) -> None:
+def shorten_evaluation(rank: Rank, trainer: Any) -> None:
     """Evaluate a few batches, in the micro-batches of training, which is how a pipeline must evaluate.
 
     The loss of a batch is a mean, so the loss of a set depends on which rows share a batch.
     """
     arguments = trainer.args
     batch = global_batch(arguments)
-    if arguments.pipeline_parallel_degree <= 1:
+    if rank.layout.pp == 1:
         arguments.per_device_eval_batch_size = arguments.per_device_train_batch_size
     reads = batch // (arguments.per_device_eval_batch_size * arguments.dataset_world_size)
 
@@ -70,12 +72,7 @@ def shorten_evaluation(trainer: Any) -> None:
 
     def choose_best(save: Any, model: Any, metrics: Any = None, **named: Any) -> Any:
         best = f"eval_{arguments.metric_for_best_model}".replace("eval_eval_", "eval_")
-        if (
-            metrics
-            and arguments.metric_for_best_model
-            and best not in metrics
-            and arguments.pipeline_parallel_degree > 1
-        ):
+        if metrics and arguments.metric_for_best_model and best not in metrics and rank.layout.pp > 1:
             changes.note("override", f"metric_for_best_model=loss, since a pipeline reports no {best}")
             arguments.metric_for_best_model, arguments.greater_is_better = "loss", False
         return save(model, metrics=metrics, **named)

@@ -1,16 +1,19 @@
 """Putting a script's Trainer arguments on a layout."""
 
-import re
+from enum import Enum
 from typing import Any
 
 from harness import changes
 from harness.errors import HarnessError
+from harness.layout import Layout
 from harness.paddle.trainers.layout_options import FORMERS_NAMES, trainer_options
 from harness.patching import Patch, PatchError, around
 from harness.rank import Rank
 
 #: A warm-up's first updates are too small to tell from rounding.
 _NO_WARM_UP = {"warmup_steps": 0, "warmup_ratio": 0.0}
+#: So are the updates of a lower rate, such as the 1e-6 that preference training uses.
+_MIN_LEARNING_RATE = 3e-5
 #: What a layout has no word for is off, as are the layout's own dimensions until it turns them on.
 _ONE_CARD = {
     "sharding": "",
@@ -21,13 +24,6 @@ _ONE_CARD = {
     "expert_parallel_degree": -1,
     "use_expert_parallel": False,
 }
-_ON_CPU = {"bf16": False, "fp16": False, "amp_master_grad": False}
-#: With these a step ends before its weights are whole again.
-_LATE_GATHERING = {
-    "enable_stage1_allgather_overlap",
-    "enable_stage1_broadcast_overlap",
-    "enable_stage2_overlap",
-}
 #: These change only what is shown and where it goes, so they are not listed as overrides.
 _OUTPUT = {
     "output_dir",
@@ -35,9 +31,10 @@ _OUTPUT = {
     "output_signal_dir",
     "report_to",
     "disable_tqdm",
-    "logging_steps",
     "device",
 }
+#: A script keeps its own precision, and its logging interval until the overlap flags have been checked by it.
+_KEPT = {"amp_master_grad", "split_param", "logging_steps"}
 #: Not every release of the Trainer has these. Any other argument that is absent has been renamed.
 _OPTIONAL = {"virtual_pp_degree", "sharding_degree"}
 
@@ -53,26 +50,14 @@ def lay_out_arguments(rank: Rank, package: Any, batch_size: int | None, run: dic
         if layout.pir and not arguments.enable_auto_parallel:
             raise HarnessError(f"{layout} needs a script for AutoTrainer, with --enable_auto_parallel 1")
         options = trainer_options(rank, batch_size=batch_size or arguments.per_device_train_batch_size)
-        # Those are the defaults for a new Trainer. A script keeps its own precision.
-        options = {
-            name: value for name, value in options.items() if name not in ("amp_master_grad", "split_param")
-        }
+        options = {name: value for name, value in options.items() if name not in _KEPT}
         fixed = {"to_static": layout.pir, **for_model}
-        _refuse_late_gathering(rank, arguments)
-        _override(arguments, _NO_WARM_UP | _ONE_CARD | options | fixed | run)
-        # Without sharding the arguments would take this flag for dp's overlap, which they refuse.
-        if layout.sharding == 1 and (pipeline := getattr(arguments, "pipeline_parallel_config", None)):
-            _override(
-                arguments, {"pipeline_parallel_config": pipeline.replace("enable_sharding_comm_overlap", "")}
-            )
-        precision = _ON_CPU if rank.device == "cpu" else {}
-        if layout.sharding > 1 and _flags(arguments) & {"split_param", "enable_sharding_comm_overlap"}:
-            # The arguments allow master gradients only in half precision, though they work in float32 too.
-            check(arguments)
-            _override(arguments, precision | {"amp_master_grad": arguments.amp_master_grad})
-        else:
-            _override(arguments, precision)
-            check(arguments)
+        # PaddleNLP's AutoTrainer insists on auto-parallel, and PaddleFormers refuses it on one card.
+        if layout.world_size == 1 and _is_formers(arguments):
+            fixed["enable_auto_parallel"] = False
+        _override(arguments, _pipeline_flags(layout, arguments) | _visible_updates(arguments))
+        _override(arguments, _ONE_CARD | options | fixed | run)
+        check(arguments)
 
     def parse(original: Any, *arguments: Any, **keywords: Any) -> Any:
         parsed = original(*arguments, **keywords)
@@ -86,18 +71,29 @@ def lay_out_arguments(rank: Rank, package: Any, batch_size: int | None, run: dic
     return lay_out
 
 
-def _flags(arguments: Any) -> set[str]:
-    """The words of the Trainer's sharding and pipeline settings."""
-    settings = (getattr(arguments, f"{kind}_parallel_config", "") for kind in ("sharding", "pipeline"))
-    return set(re.findall(r"\w+", " ".join(map(str, settings))))
+def _visible_updates(arguments: Any) -> dict[str, Any]:
+    too_low = 0 < arguments.learning_rate < _MIN_LEARNING_RATE
+    return _NO_WARM_UP | ({"learning_rate": _MIN_LEARNING_RATE} if too_low else {})
 
 
-def _refuse_late_gathering(rank: Rank, arguments: Any) -> None:
-    if rank.layout.sharding > 1 and not rank.layout.pir and (late := _flags(arguments) & _LATE_GATHERING):
-        raise HarnessError(
-            f"with {min(late)} a step's weights are gathered during the next, too late to be recorded; "
-            "take it out of sharding_parallel_config"
-        )
+def _pipeline_flags(layout: Layout, arguments: Any) -> dict[str, Any]:
+    """A config with no pipeline of its own gets the flags that DPO and KTO scripts demand of one."""
+    formers = _is_formers(arguments)
+    own_degree = arguments.pipeline_model_parallel_size if formers else arguments.pipeline_parallel_degree
+    added = layout.pp > 1 >= own_degree and not arguments.enable_auto_parallel
+    given = flags = arguments.pipeline_parallel_config or ""
+    if layout.sharding == 1:
+        # Without sharding the arguments would take this flag for dp's overlap, which they refuse.
+        flags = flags.replace("enable_sharding_comm_overlap", "")
+    if added and not given:
+        if formers:
+            return {"clear_every_step_cache": True} | ({"partial_send_recv": False} if layout.sp else {})
+        flags = "enable_clear_every_step_cache" + " disable_partial_send_recv" * layout.sp
+    return {"pipeline_parallel_config": flags}
+
+
+def _is_formers(arguments: Any) -> bool:
+    return hasattr(arguments, FORMERS_NAMES["pipeline_parallel_degree"])
 
 
 def _override(arguments: Any, fields: dict[str, Any]) -> None:
@@ -109,7 +105,8 @@ def _override(arguments: Any, fields: dict[str, Any]) -> None:
             raise PatchError(f"the argument {name}", f"{type(arguments).__name__} does not have")
         if field is not None:
             given = getattr(arguments, field)
-            off = (-1, 1) if name.endswith("_degree") else (None, "", False)
+            given = given.value if isinstance(given, Enum) else given
+            off = (-1, 1) if name.endswith(("_degree", "_parallel_size")) else (None, "", False)
             if name not in _OUTPUT and given != value and not (given in off and value in off):
-                changes.note("override", f"{field}={value!r} (was {getattr(given, 'value', given)!r})")
+                changes.note("override", f"{field}={value!r} (was {given!r})")
             setattr(arguments, field, value)

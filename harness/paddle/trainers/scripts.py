@@ -6,6 +6,7 @@ folder. The run ends with the script, or where it would train a second time.
 """
 
 import functools
+import importlib
 import itertools
 import json
 import runpy
@@ -31,12 +32,12 @@ from harness.recording.redirection import redirected_writes
 
 #: A run trains, and leaves no trace in the folders that the script's flags name.
 _ALWAYS = {"do_train": True, "logging_dir": None, "output_signal_dir": None, "save_total_limit": None}
+_PLANS = "paddle.distributed.auto_parallel.intermediate.parallelize"
 
 
 def run(rank: Rank, path: Path, arguments: list[str], steps: int, batch_size: int | None) -> None:
     if rank.world_size == 1:
-        # Scripts and Trainers that expect a cluster call this, which crashes on one card.
-        replace(paddle.distributed.fleet, "distributed_model", lambda model: model)
+        _allow_one_card()
     sys.argv[:] = [str(path), *arguments]
     sys.path.insert(0, str(path.resolve().parent))
     with ExitStack() as until_the_end:
@@ -53,6 +54,16 @@ def run(rank: Rank, path: Path, arguments: list[str], steps: int, batch_size: in
             f"{path} ended without calling train() on a PaddleNLP or PaddleFormers Trainer; "
             "for a loop of your own, write a job with seed_weights and watch"
         )
+
+
+def _allow_one_card() -> None:
+    """Scripts and Trainers that expect a cluster make two calls that crash on one card."""
+    replace(paddle.distributed.fleet, "distributed_model", lambda model: model)
+
+    # An empty plan leaves the weights off the mesh, where AutoTrainer's optimiser refuses them.
+    @around(importlib.import_module(_PLANS), "parallelize_model")
+    def replicate(parallelize: Any, model: Any, mesh: Any = None, config: Any = None) -> Any:
+        return parallelize(model, mesh, (config or {}) | {"dp_config": {"sharding_level": 0}})
 
 
 class _ScriptHooks:
@@ -104,9 +115,7 @@ class _ScriptHooks:
         # A script may have set its own length since its arguments were made.
         checkpoint = arguments[0] if arguments else keywords.get("resume_from_checkpoint")
         trainer.args.max_steps = _step_of(checkpoint) + self._steps
-        # Master gradients ask for it, and the Trainer sets it only in half precision.
-        vars(trainer).setdefault("amp_dtype", "bfloat16")
-        shorten_evaluation(trainer)
+        shorten_evaluation(rank, trainer)
         watch = watch_trainer(rank, trainer)
         allowed = filter(None, (rank.folder, rank.probe.save_to, cache_folder()))
         self._until_the_end.enter_context(redirected_writes(rank.scratch, *allowed))

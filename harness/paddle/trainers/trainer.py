@@ -7,7 +7,7 @@ the weights once fleet has wrapped the model, and each evaluation and save as it
 from __future__ import annotations
 
 import importlib
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
@@ -170,19 +170,31 @@ class TrainerWatch:
             self._end_step(self._logged)
 
     def _end_step(self, logs: Mapping[str, Any]) -> None:
-        rank, step, arguments = self._rank, self.recorder.steps, self._trainer.args
+        rank, step = self._rank, self.recorder.steps
         for patch in self._required:
             patch.require_call()
-        # A loader of the Trainer's own may not use its collator. Other data then shows in the loss.
-        if self._taken and not getattr(arguments, "distributed_dataloader", False):
-            # A resumed run has also taken the batches that it skipped.
-            reads = 1 if self._auto else arguments.gradient_accumulation_steps
-            rank.record("input samples", sum(self._taken[-reads:]), step=step, sum_over=("dp", "sharding"))
+        if (digest := self._step_digest()) is not None:
+            rank.record("input samples", digest, step=step, sum_over=("dp", "sharding"))
         self._taken.clear()
         rank.record("loss", np.float32(self._loss), step=step)
         for name, value in self._first_ranks(logs).items():
             rank.record(name, np.float32(value), step=step)
         self.recorder.end_step()
+
+    def _step_digest(self) -> int | None:
+        """None where the loader does not use the Trainer's collator. Other data then shows in the loss."""
+        arguments = self._trainer.args
+        # A resumed run has also taken the batches that it skipped.
+        reads = 1 if self._auto else arguments.gradient_accumulation_steps
+        own = sum(self._taken[-reads:]) if self._taken else None
+        if not arguments.distributed_dataloader:
+            return own
+        # One rank of each model reads, and sends its batches to the others.
+        readers: list[dict[int, int | None]] = []
+        dist.all_gather_object(
+            readers, {arguments.dataset_rank: own} if arguments.should_load_dataset else {}
+        )
+        return ChainMap(*readers)[arguments.dataset_rank]
 
     def _first_ranks(self, logs: Mapping[str, Any]) -> dict[str, float]:
         """Trainers keep their own metrics on rank 0 alone."""
