@@ -30,7 +30,7 @@ DISTANCE_MULTIPLE, DISTANCE_FROM = 2.5, 64
 
 
 @dataclass(frozen=True)
-class Finding:
+class RuleResult:
     #: The share of its allowance that the error takes.
     ratio: float = 0.0
     #: Set when that is more than all of it.
@@ -48,18 +48,20 @@ class GradientRules:
         # In a model of a few tensors, the median may be one that is all noise.
         self._common = max((statistics.median_low(factors) for factors in steps.values()), default=0.0)
 
-    def apply(self, found: Measurement) -> Finding:
+    def apply(self, found: Measurement) -> RuleResult:
         if found.key not in self._fits:
-            return Finding()
+            return RuleResult()
         floor = max(FACTOR_FLOOR[found.precision], COMMON_MULTIPLE * self._common)
         if floor > LIMITS[found.precision].ceiling:
             cause = f"a rounding error in the weights scales the gradients by {self._common:.1%}"
-            return Finding(problem=f"{TOO_NOISY}: {cause}")
+            return RuleResult(problem=f"{TOO_NOISY}: {cause}")
         findings = list(self._findings(found, self._fits[found.key], self._noise.get(found.key), floor))
         failed = [finding for finding in findings if finding.problem]
         return max(failed or findings, key=lambda finding: finding.ratio)
 
-    def _findings(self, found: Measurement, fit: Fit, noise: Noise | None, floor: float) -> Iterator[Finding]:
+    def _findings(
+        self, found: Measurement, fit: Fit, noise: Noise | None, floor: float
+    ) -> Iterator[RuleResult]:
         # Without a calibration, the run's own largest error stands for the noise.
         projection = found.error if noise is None else noise.projection or 0.0
         if found.size < SMALL and noise:
@@ -75,7 +77,7 @@ class GradientRules:
             yield _distance(fit, found.norm, max(DISTANCE_MULTIPLE * noise.distance, floor * found.norm))
 
 
-def _worst_part(parts: Parts, floor: float | Array, noise: float) -> Finding:
+def _worst_part(parts: Parts, floor: float | Array, noise: float) -> RuleResult:
     own = np.divide(noise, parts.norms, out=np.zeros_like(parts.norms), where=parts.norms > 0)
     # Noise in the baseline itself draws the factor towards 0, by about the residual.
     allowed = np.hypot(floor, own) + 2 * parts.residual.clip(0)
@@ -84,9 +86,9 @@ def _worst_part(parts: Parts, floor: float | Array, noise: float) -> Finding:
     where = f" in {parts.name(at)}" if len(allowed) > 1 else ""
     factor = 1 + parts.excess[at]
     problem = f"is {factor:.4g} times the baseline{where}, and rounding explains 1 ± {allowed[at]:.2g}"
-    return Finding(ratio, problem if ratio > 1 else None)
+    return RuleResult(ratio, problem if ratio > 1 else None)
 
 
-def _distance(fit: Fit, norm: float, allowed: float) -> Finding:
+def _distance(fit: Fit, norm: float, allowed: float) -> RuleResult:
     problem = f"is off by {fit.distance / norm:.2%} of its norm, and rounding explains {allowed / norm:.2%}"
-    return Finding(fit.distance / allowed, problem if fit.distance > allowed else None)
+    return RuleResult(fit.distance / allowed, problem if fit.distance > allowed else None)

@@ -8,7 +8,7 @@ from harness.compare.calibration import Calibration
 from harness.compare.clipping import find_clipping
 from harness.compare.diagnosis import diagnose, wrong_ranks
 from harness.compare.factors import fit_gradients
-from harness.compare.half_rules import Finding, GradientRules
+from harness.compare.half_rules import GradientRules, RuleResult
 from harness.compare.measure import Measurement, measure_all
 from harness.compare.mismatch import Mismatch
 from harness.compare.precision import wrong_precision
@@ -26,7 +26,7 @@ from harness.trace.half_names import LOSS_SCALE, MASTER, SKIPPED
 from harness.trace.names import kind_of
 from harness.trace.reader import Trace
 
-#: Finding the ranks at fault reads a tensor again, so it is done for the first failures only.
+#: RuleResult the ranks at fault reads a tensor again, so it is done for the first failures only.
 _ATTRIBUTED = 8
 
 
@@ -80,7 +80,7 @@ def _check(found: Measurement, allowance: Allowance, shares_gradients: bool, rul
         )
     if not problem and found.error > allowance.allowed:
         problem = _scaler_problem(found)
-    finding = Finding()
+    finding = RuleResult()
     if not problem and found.error <= allowance.allowed and not allowance.overridden:
         finding = rules.apply(found)
         problem = finding.problem or _rounded_apart(found, allowance)

@@ -14,7 +14,7 @@ from paddle.base import core
 
 from harness.collectives import world
 from harness.errors import HarnessError
-from harness.paddle.cpu import auto_parallel, device_checks, kernels, stages
+from harness.paddle.cpu import auto_parallel, device_checks, kernels, mesh_pipeline
 from harness.paddle.cpu.half import first_use
 from harness.paddle.cpu.half.reducer import Float16Reducer
 from harness.paddle.cpu.process_group import ProcessGroup
@@ -33,7 +33,7 @@ def install() -> None:
         return
     kernels.install()
     auto_parallel.install()
-    stages.install()
+    mesh_pipeline.install()
     device_checks.install()
     first_use.install()
 

@@ -58,7 +58,11 @@ def run(rank: Rank, path: Path, arguments: list[str], steps: int, batch_size: in
 
 def _allow_one_card() -> None:
     """Scripts and Trainers that expect a cluster make two calls that crash on one card."""
-    replace(paddle.distributed.fleet, "distributed_model", lambda model: model)
+
+    @around(paddle.distributed.fleet, "distributed_model")
+    def hand_back(_: Any, model: Any) -> Any:
+        changes.note("workaround", "B2 leaves the model unwrapped on one card")
+        return model
 
     # An empty plan leaves the weights off the mesh, where AutoTrainer's optimiser refuses them.
     @around(importlib.import_module(_PLANS), "parallelize_model")
