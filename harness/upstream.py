@@ -80,6 +80,14 @@ BUGS = {
         "the fused head mistakes which inputs take a gradient",
         "FusedHeadAndCrossEntropy's backward function should return None",
     ),
+    "B20": Bug(
+        "gradient merge clips the sum of the gradients, not their mean",
+        r"first: +grad(_norm)? ",
+        "averages the merged gradients before they are clipped",
+        lambda layout: layout.pir,
+        overcorrects=True,
+        tensor="grad_norm",
+    ),
     "B21": Bug(
         "the auto-parallel Llama's fused ffn pairs other columns under tp",
         _FORWARD,
@@ -128,6 +136,13 @@ BUGS = {
         "distributed_dataloader crashes",
         r"'>=' not supported between .*'NoneType'.*dist_dataloader\.py",
         "passes DistDataLoader's arguments by keyword",
+    ),
+    "B40": Bug(
+        "on one card and under plain dp, the Trainer never unscales float16's master gradients",
+        r"first: +(grad|step_skipped)",
+        "has the plain loss scaler unscale master gradients",
+        lambda layout: layout.world_size > 1,
+        tensor="loss_scale",
     ),
     "B60": Bug(
         "segment parallelism exchanges the wrong tensors",
