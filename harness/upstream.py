@@ -157,6 +157,27 @@ BUGS = {
         "sums the clipping norm over tp and pp, and not over sep",
         lambda layout: layout.tp > 1 < layout.sep * layout.cp,
     ),
+    "B51": Bug(
+        "AutoTrainer.save_model writes no weights once the model is compiled",
+        r"first: +saved \S+ of .* is in none of the files",
+        "has AutoTrainer.save_model write the compiled program's weights",
+        lambda layout: layout.pir,
+    ),
+    "B52": Bug(
+        "evaluation counts the rows that pad its last batch",
+        r"first: +evaluated ",
+        "leaves the rows that fill no global batch out of evaluation",
+        lambda layout: layout.batch_shards * layout.pp > 1,
+    ),
+    "B54": Bug(
+        "one card reads only the first file of a unified checkpoint's optimiser state",
+        r"under single failed.*Optimizer set error, \S+ should in state dict",
+    ),
+    "B55": Bug(
+        "AutoTrainer cannot resume",
+        r"The value of state_dict should be a paddle.Tensor.*in check_resumable_locally",
+        "flattens the state that dist.load_state_dict is given",
+    ),
 }
 
 

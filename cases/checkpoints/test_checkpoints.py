@@ -61,6 +61,13 @@ def test_resume(parity, setup, layout, then):
     assert any(check.name.startswith("restored moment2 of ") for check in result.verdict.checks)
 
 
+@pytest.mark.parametrize(("layout", "then"), [("tp2", "dp2"), ("tp2-pir", "dp2-pir")])
+def test_auto_parallel(parity, layout, then):
+    job = jobs.auto_parallel(AUTO)
+    result = parity(job, layout, resume_under=then, baseline=jobs.plain(AUTO), workarounds="B51, B55")
+    assert saved(result) == {"saved checkpoint-2", "saved trainer"}
+
+
 @known_bug("B51", symptom=r"first: +saved llama.embed_tokens.weight of ranks 0 and 1 is in none of the files")
 def test_saving_a_compiled_model(parity):
     parity(jobs.auto_parallel(AUTO), "tp2-pir", baseline=jobs.plain(AUTO))

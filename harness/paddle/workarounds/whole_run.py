@@ -1,0 +1,50 @@
+"""Workarounds for evaluating, saving and resuming."""
+
+from collections.abc import Sized
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from harness.paddle.stages.evaluation import first_rows, global_batch
+from harness.paddle.workarounds.registry import Application, workaround
+from harness.patching import around, replaced
+
+
+@workaround("B51", "paddlenlp.trainer.auto_trainer")
+def _save_the_compiled_weights(fix: Application, module: Any) -> None:
+    @around(module.AutoTrainer, "_save")
+    def save(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not isinstance(trainer.model_wrapped, dist.DistModel):
+            return original(trainer, *arguments, **keywords)
+        fix.note()
+        weights = trainer.model_wrapped.state_dict("param")
+        with replaced(trainer.model, "state_dict", lambda: weights):
+            return original(trainer, *arguments, **keywords)
+
+
+@workaround("B52", "paddlenlp.trainer", "paddleformers.trainer")
+def _evaluate_whole_batches(fix: Application, module: Any) -> None:
+    def without_the_rest(make_loader: Any, trainer: Any, *given: Any, **named: Any) -> Any:
+        dataset = next(iter((*given, *named.values())), None)
+        dataset = trainer.eval_dataset if dataset is None else dataset
+        batch = global_batch(trainer.args)
+        has_rows = isinstance(dataset, Sized) and not isinstance(dataset, paddle.io.IterableDataset)
+        if has_rows and len(dataset) > batch and len(dataset) % batch:
+            fix.note()
+            dataset = first_rows(dataset, len(dataset) // batch * batch)
+        return make_loader(trainer, dataset)
+
+    around(module.Trainer, "get_eval_dataloader")(without_the_rest)
+    around(module.Trainer, "get_test_dataloader")(without_the_rest)
+
+
+@workaround("B55", "paddle")
+def _flatten_what_is_loaded(fix: Application, _: Any) -> None:
+    @around(dist, "load_state_dict")
+    def load(original: Any, state: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
+        # The tensors are filled in place, so the caller's nested dict gets the values too.
+        if all(isinstance(part, dict) for part in state.values()):
+            fix.note()
+            state = {f"{key}.{name}": tensor for key, part in state.items() for name, tensor in part.items()}
+        return original(state, *arguments, **keywords)
