@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -129,7 +129,7 @@ class Rank:
 
     def observe(self, fact: Fact) -> None:
         """Store what the Paddle helpers saw of a stage, for the comparison to judge."""
-        self._writer.facts.setdefault(KEYS[type(fact)], []).append(asdict(fact))
+        self._writer.facts.setdefault(KEYS[type(fact)], []).append(vars(fact))
 
     def at_end(self, action: Callable[[], None]) -> None:
         """Call `action` once the job has ended well, before its trace is finished."""

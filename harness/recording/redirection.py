@@ -24,17 +24,15 @@ _stat, _mkdir = os.stat, os.mkdir
 
 @dataclass(frozen=True)
 class _Mirror:
-    root: Path
-    #: Folders that may be written to.
-    allowed: tuple[Path, ...]
+    root: str
+    #: Folders that may be written to, each with a slash at its end.
+    allowed: tuple[str, ...]
 
     def of(self, path: Any) -> Any:
         if not isinstance(path, str | os.PathLike):
             return path
-        whole = Path(os.path.abspath(path))  # noqa: PTH100 - `resolve` would call what is patched here
-        if any(map(whole.is_relative_to, self.allowed)):
-            return path
-        return str(self.root.joinpath(*whole.parts[1:]))
+        whole = os.fsdecode(os.path.abspath(path))  # noqa: PTH100 - `resolve` would call what is patched here
+        return path if f"{whole}/".startswith(self.allowed) else self.root + whole
 
     def for_writing(self, path: Any) -> Any:
         if (target := self.of(path)) is not path:
@@ -62,7 +60,9 @@ def destination(path: Path) -> Path:
 
 @contextmanager
 def redirected_writes(scratch: Path, *allowed: Path) -> Iterator[None]:
-    mirror = _Mirror(scratch / "written", (scratch, *allowed, Path("/dev"), Path("/proc")))
+    mirror = _Mirror(
+        f"{scratch}/written", tuple(f"{folder}/" for folder in (scratch, *allowed, "/dev", "/proc"))
+    )
     real_open = builtins.open
 
     def opened(file: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:

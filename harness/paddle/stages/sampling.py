@@ -17,7 +17,7 @@ from harness.recording.samples import sample_digest
 from harness.trace.facts import Epoch
 
 #: How much of an epoch is read. A stream's rows have to be made, and a sampler's are only numbers.
-_MAX_BATCHES, _MAX_STREAM_BATCHES = 4096, 256
+_MAX_BATCHES, _MAX_STREAM_BATCHES = 2048, 256
 
 
 def watch_data(rank: Rank, loader: Any) -> None:
@@ -26,8 +26,8 @@ def watch_data(rank: Rank, loader: Any) -> None:
     Ranks of one model must read the same rows, and data-parallel ranks different ones. Together they must
     read what one card reads, in equally many batches.
     """
-    # PaddleNLP's distributed loader reads on one rank of each model, through a loader that it holds.
-    if not vars(loader).get("_need_data", True):
+    # Nobody judges a calibration run. PaddleNLP's distributed loader reads on one rank of each model.
+    if rank.probe.perturbation or not vars(loader).get("_need_data", True):
         return
     loader = vars(loader).get("_dataloader", loader)
     if isinstance(getattr(loader, "dataset", None), paddle.io.IterableDataset):

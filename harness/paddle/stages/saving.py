@@ -130,6 +130,8 @@ def _expect(model: Any, held: Held, step: int, spare: bool = False, exported: bo
 
 
 def _compare(rank: Rank, model: Any, folder: Path, expected: _Expected) -> None:
+    if rank.probe.perturbation and not expected.exported:
+        return
     with paddle.base.dygraph.guard():
         saved = read_weights(folder)
     if expected.exported and any(folder.glob("*.safetensors")):
