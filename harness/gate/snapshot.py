@@ -12,8 +12,8 @@ from harness.results import FILE_NAME
 #: Folders that running the tests writes to, by their name or by a file that marks them.
 _GENERATED = {".git", "__pycache__", ".hypothesis", ".multigpu", ".pytest_cache"}
 _MARKS_OF_GENERATED = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-#: A larger file is known by its size and its time.
-_MAX_HASHED_BYTES = 64 << 20
+#: A larger file is known by its size and its time, since a checkout may hold data sets.
+_MAX_HASHED_BYTES = 1 << 20
 
 
 def take_snapshot(checkout: Checkout, outputs: Collection[Path], options: Sequence[str]) -> dict[str, str]:

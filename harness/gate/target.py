@@ -17,7 +17,7 @@ from harness.errors import HarnessError
 
 @dataclass(frozen=True)
 class Stamp:
-    """Two runs add up only if this is equal."""
+    """What a run tested. Two runs can be merged only if their stamps are equal."""
 
     commit: str
     #: The digest of each tracked file that differs from the commit, and of each untracked Python file.
@@ -68,7 +68,7 @@ class Target:
 
     @property
     def homes(self) -> set[Path]:
-        """The top-level packages and modules that have to come from the checkout."""
+        """The paths of the top-level packages and modules that must be imported from the checkout."""
         root = self.checkout.root
         places = filter(None, (*self.stamp.sources, *packages(self.checkout)))
         return {home for place in places for home in _homes(root, root / place)}

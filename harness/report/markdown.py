@@ -139,17 +139,21 @@ def _coverage(verdict: CoverageVerdict, rows: int | None) -> Iterator[str]:
     if files := lacking(verdict):
         shown = files[:rows]
         table = [
-            (code(path), f"{show_percent(Totals.of([file]), settings)}%", _lack([file], listed=rows is None))
+            (
+                code(path),
+                f"{show_percent(Totals.of([file]), settings)}%",
+                _missing_lines([file], listed=rows is None),
+            )
             for path, file in shown
         ]
         if rest := [file for _, file in files[len(shown) :]]:
-            table.append((f"... and {len(rest)} more", "", _lack(rest, listed=False)))
+            table.append((f"... and {len(rest)} more", "", _missing_lines(rest, listed=False)))
         yield _table([("Files with missing lines", "Patch %", "Lines"), *table])
     if verdict.head:
         yield _totals_table(verdict, verdict.head, verdict.base)
 
 
-def _lack(files: Sequence[FileCoverage], *, listed: bool) -> str:
+def _missing_lines(files: Sequence[FileCoverage], *, listed: bool) -> str:
     kinds = {
         "missing": [n for f in files for n in f.misses],
         "partial": [n for f in files for n in f.partials],

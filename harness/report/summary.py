@@ -36,7 +36,7 @@ class CaseSummary:
 @dataclass(frozen=True)
 class Summary:
     exit_status: int
-    #: Everything that stands in the way of a verdict.
+    #: Why there is no verdict.
     problems: Sequence[str] = ()
     coverage: CoverageVerdict | None = None
     cases: Sequence[CaseSummary] | None = None

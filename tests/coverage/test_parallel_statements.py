@@ -254,6 +254,17 @@ def test_taking_out_the_last_parallel_name_is_a_parallel_edit():
     assert [edit.deletion for edit in edits({"pkg/a.py": "def f(x):\n    return x\n"}, base)] == [True]
 
 
+def test_code_that_is_kept_only_for_gpus_is_deleted_for_the_rest():
+    head = replaced("    count = dist", "    if is_cuda():\n        count = dist")
+    assert [edit.subject.reachable.devices for edit in edits(head) if edit.deletion] == [{"cpu", "gpu"}]
+
+
+def test_every_parallel_statement_of_a_folder(tmp_path):
+    (tmp_path / "a.py").write_text("AXIS, X = 0, 1\nY = 2\ndef f(x, tp):\n    return x[\n        AXIS]\n")
+    found = Package.in_folder(tmp_path, ["a.py"]).parallel_statements()
+    assert [list(statement.lines) for statement in found] == [[1], [3], [4, 5]]
+
+
 @pytest.mark.parametrize("instead", ["x", "abs(x)"])
 def test_dropping_a_call_of_parallel_code_is_a_parallel_edit(instead):
     (edit,) = edits({"pkg/b.py": USER.replace("average(x, None)", instead)})

@@ -120,6 +120,14 @@ def test_harmless_changes_pass(repository):
     assert "passed\n\nNothing to do." in ran.comment
 
 
+def test_a_constant_is_compared_when_it_is_assigned_and_read(repository):
+    ops = OPS.replace("tp, 1)", "tp, AXIS)").replace("dist.ReduceOp.SUM", "OP") + "AXIS = 1\nOP = 0\n"
+    head = ops.replace("AXIS = 1\nOP = 0", "AXIS = -1\nOP = 1\nif np.pi < 3:\n    AXIS = 0")
+    repository.pull_request(BASE | {"pkg/ops.py": ops}, {"pkg/ops.py": head})
+    expected = {("AXIS", "compared"): [24], ("OP", "uncompared"): [25], ("AXIS", "uncompared"): [27]}
+    assert states(gate(repository)) == expected
+
+
 def test_a_waiver_needs_a_reason_is_shown_and_does_not_cover_later_edits(repository):
     repository.pull_request(BASE, MAXIMUM)
     command = shlex.split(gate(repository).output.partition("with a reason: git ")[2].partition("\n")[0])

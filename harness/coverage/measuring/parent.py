@@ -27,7 +27,7 @@ def join_current_measurement() -> RankOutputs | None:
     if coverage is None:
         return None
     if coverage not in _joined:
-        # Its settings are relative to the folder that it started in, and this holds them resolved.
+        # coverage.py's settings are relative to its first working folder; this object has absolute paths.
         files = coverage._inorout
         scope = Scope(
             coverage.config.branch,
@@ -44,14 +44,14 @@ def join_current_measurement() -> RankOutputs | None:
         @around(coverage, "save")
         def save(save_own: Any) -> None:
             if os.getpid() == pid:
-                _absorb(coverage, outputs)
+                _add_rank_data(coverage, outputs)
             save_own()
 
     return _joined[coverage]
 
 
-def _absorb(coverage: Any, outputs: RankOutputs) -> None:
-    traced = list(_take(outputs))
+def _add_rank_data(coverage: Any, outputs: RankOutputs) -> None:
+    traced = list(_read_and_remove(outputs))
     executed, collector = executed_by(traced), coverage._collector
     if outputs.scope.branch:
         collector.covdata.add_arcs(collector.mapped_file_dict({f: e.arcs for f, e in executed.items()}))
@@ -66,7 +66,7 @@ def _absorb(coverage: Any, outputs: RankOutputs) -> None:
             files.source_dirs.extend(str(place) for place in places if place.is_dir())
 
 
-def _take(outputs: RankOutputs) -> Iterator[Traced]:
+def _read_and_remove(outputs: RankOutputs) -> Iterator[Traced]:
     while outputs.specs:
         spec = outputs.specs.pop()
         try:

@@ -58,18 +58,19 @@ class RankCoverage(Hook):
 
     def __init__(self, scope: Scope, outputs: RankOutputs | None = None) -> None:
         self._scope = scope
-        self._gathering = outputs
+        self._outputs = outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Each xdist worker has a folder of its own, yet all must pickle alike to share a server.
+        # The folder is left out: each xdist worker has its own, and workers share a server only if
+        # their hooks pickle to the same bytes.
         return RankCoverage, (self._scope,)
 
     def rank_environment(self, spec: RankSpec) -> dict[str, str]:
-        if self._gathering is None or not is_measured(spec.kind):
+        if self._outputs is None or not is_measured(spec.kind):
             return {}
-        self._gathering.specs.append(spec)
-        self._gathering.folder.mkdir(mode=0o700, exist_ok=True)
-        return {_FILE_VARIABLE: str(rank_file(self._gathering.folder, spec.folder, spec.index))}
+        self._outputs.specs.append(spec)
+        self._outputs.folder.mkdir(mode=0o700, exist_ok=True)
+        return {_FILE_VARIABLE: str(rank_file(self._outputs.folder, spec.folder, spec.index))}
 
     def warm(self, device: Device) -> None:
         from harness.coverage.measuring.tracing import Tracer
@@ -80,7 +81,7 @@ class RankCoverage(Hook):
 
     @contextmanager
     def around(self, spec: RankSpec) -> Iterator[None]:
-        # A job's own imports can call back into measured code, and are few.
+        # A job's own imports are few and can call measured code, so they are all traced.
         self._trace_all_imports()
         if _FILE_VARIABLE not in os.environ:
             self._tracer.stop()
@@ -95,7 +96,7 @@ class RankCoverage(Hook):
                 file.with_suffix("").mkdir(exist_ok=True)
                 self._tracer.save(file.with_suffix("") / f"{os.getpid()}.json")
 
-        # A data loader's workers leave this way too.
+        # A data loader's workers also end with os._exit.
         @around(os, "_exit")
         def save_and_exit(real_exit: Callable[[int], None], status: int) -> None:
             with suppress(Exception):

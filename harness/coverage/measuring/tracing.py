@@ -49,7 +49,7 @@ def read_traced(file: Path) -> Traced:
 
 
 def executed_by(processes: Iterable[Traced], files: Container[str] | None = None) -> dict[str, Executed]:
-    """Ranks repeat each other, and all repeat their server's imports, so each distinct batch is read once."""
+    """What ran in each file. Most batches are the same on many ranks, so each is decoded only once."""
     batches = {(file, text) for each in processes for file, texts in each.files.items() for text in texts}
     return union((file, Executed.decode(text)) for file, text in batches if files is None or file in files)
 
@@ -67,14 +67,14 @@ class Tracer:
             config_file=False,
             branch=scope.branch,
             source_dirs=list(scope.folders),
-            # To find a dotted name, coverage.py imports its parents and drops them, which Paddle cannot bear.
+            # To find a dotted name, coverage.py imports and unloads its parents, and that breaks Paddle.
             source_pkgs=[name.partition(".")[0] for name in scope.packages],
             include=list(scope.include),
             omit=list(scope.omit),
         )
         if sys.version_info >= (3, 12) and not scope.branch:
             self._coverage.set_option("run:core", "sysmon")
-        os.register_at_fork(before=self._drain, after_in_child=self._carry_on)
+        os.register_at_fork(before=self._drain, after_in_child=self._restart_after_fork)
 
     def start(self) -> None:
         """Take over from any other measurement, such as those that coverage.py's `patch` setting starts."""
@@ -106,14 +106,14 @@ class Tracer:
         with self._lock:
             self._coverage._collector.flush_data()
 
-    def _carry_on(self) -> None:
+    def _restart_after_fork(self) -> None:
         self._lock = threading.RLock()
         if self._running:
             self.start()
 
 
 class _Batches:
-    """As much of CoverageData as a tracer writes to."""
+    """A stand-in for CoverageData, with only the methods that a tracer calls."""
 
     def __init__(self) -> None:
         self.files: dict[str, tuple[str, ...]] = {}

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _call_traced_by(tracer: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """Both switches are in one frame, so a tracer still sees as many returns as calls."""
+    """The tracer is switched and restored in one frame, so it sees a return for each call."""
     before = sys.gettrace()
     if before is tracer:
         return function(*arguments, **keywords)

@@ -63,9 +63,8 @@ class _Patch:
         before, after = ([(*s.block, *map(self.moves, s.tokens)) for s in side] for side in (old, new))
         if before == after or self._only_renames_variables(before, after, new[0]):
             return
-        for tag, start, stop, first, last in SequenceMatcher(
-            None, before, after, autojunk=False
-        ).get_opcodes():
+        matcher = SequenceMatcher(None, before, after, autojunk=False)
+        for tag, start, stop, first, last in matcher.get_opcodes():
             if tag == "equal":
                 continue
             removed, added = old[start:stop], new[first:last]
@@ -119,7 +118,7 @@ class _Patch:
         one_to_one = len(pairs) == len(dict(pairs)) == len({now for _, now in pairs})
         if not one_to_one or not all(was[0] == now[0] == LOCAL for was, now in renamed):
             return False
-        # A caller may pass a parameter by its old name.
+        # A caller may pass a parameter by its old name. Callers of `forward` do not name it.
         callee = function.owner.removesuffix(".__init__").rpartition(".")[2].replace("forward", "")
         parameters = (was[1:] for was, now in renamed if now in function.tokens)
         return not any(self.head.files_with(f"{name}=", callee) for name in parameters)
@@ -129,14 +128,16 @@ def _deletions(
     removed: Sequence[Statement], added: Sequence[Statement]
 ) -> Iterator[tuple[Statement, frozenset[str]]]:
     """The removed statements that no added one stands for, with the layout words of a removed condition."""
-    refilled = {statement.block for statement in added if _runs_anywhere(statement)}
+    code = list(filter(_runs_anywhere, added))
     still_named = frozenset().union(*(statement.layout_words for statement in added))
     depth = None
     for statement in filter(_runs_anywhere, removed):
         if depth is not None and len(statement.block) > depth:
             continue  # It went with the statement that held it.
         needs = statement.layout_words - still_named if statement.tokens[0] == "If" else frozenset()
-        depth = len(statement.block) if needs or statement.block not in refilled else None
+        devices = statement.reachable.devices
+        replaced = any(new.block == statement.block and new.reachable.devices >= devices for new in code)
+        depth = len(statement.block) if needs or not replaced else None
         if depth is not None:
             yield statement, needs
 

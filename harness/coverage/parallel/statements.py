@@ -11,6 +11,15 @@ from typing import Literal
 
 from harness.coverage.parallel import vocabulary
 from harness.coverage.parallel.conditions import Reachable
+from harness.coverage.parallel.syntax import (
+    Node,
+    assigned_names,
+    has_elif,
+    has_no_effect,
+    own_lines,
+    own_nodes,
+    tensor_rank_names,
+)
 from harness.coverage.parallel.tokens import (
     ATTRIBUTE,
     GLOBAL,
@@ -32,11 +41,6 @@ _LOGGING = re.compile(
     r"|(.*[._])?(log|logger|logging)(\(.*\))?\.(debug|info|warn(ing)?(_once)?|error|exception|critical|log)",
     re.IGNORECASE,
 )
-_TENSOR_RANK = re.compile(
-    r"len\(.*(shape|dims|axes|perm).*\)|.*\.(ndim|dim\(\))|.*(matrix_|paddle\.)rank\(.*"
-)
-
-Node = ast.stmt | ast.ExceptHandler | ast.match_case
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +96,7 @@ class _Context:
     head_end: int = 0
 
     def names(self, tokens: Iterable[str]) -> list[str]:
-        """Without the file's own place: one that is called parallel.py can hold a plain helper."""
+        """The names among the tokens. The file's own path is left off: parallel.py may hold plain helpers."""
         module = module_name(self.namespace.path)
         own = (f"{module}.", f"{module.partition('.')[0]}.")
         return [
@@ -108,7 +112,7 @@ class _Context:
 
 def _block(nodes: Sequence[Node], context: _Context) -> Iterator[Statement]:
     for node in nodes:
-        if not _has_no_effect(node):
+        if not has_no_effect(node):
             yield from _statement(node, context)
         if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return | ast.Raise | ast.Continue):
             context = replace(context, reachable=context.reachable.given(node.test, False))
@@ -119,21 +123,21 @@ def _statement(node: Node, around: _Context) -> Iterator[Statement]:
     tokens = context.namespace.tokens(node)
     if isinstance(node, Definition) and around.in_function:
         tokens += (LOCAL + node.name,)
-    if isinstance(node, ast.If) and _has_elif(node):
+    if isinstance(node, ast.If) and has_elif(node):
         tokens += ("elif",)
     names = context.names(tokens)
     words = context.layout_words | vocabulary.layout_words([*names, getattr(node, "name", None) or ""])
     inner = [each for body, inside in _bodies(node, context, words) for each in _block(body, inside)]
-    calls = [call for call in _own_nodes(node) if isinstance(call, ast.Call)]
-    lines = _own_lines(node)
+    calls = [call for call in own_nodes(node) if isinstance(call, ast.Call)]
+    lines = own_lines(node)
     parallel_name = context.parallel_name or context.find_parallel(names)
     if isinstance(node, ast.ClassDef):
         parallel_name = parallel_name or next(filter(None, (each.parallel_name for each in inner)), None)
     yield Statement(
         context.namespace.path,
         lines,
-        context.owner or next(_assigned_names(node), MODULE),
-        tuple(_assigned_names(node, in_place=True)),
+        context.owner or next(assigned_names(node), MODULE),
+        tuple(assigned_names(node, in_place=True)),
         tokens,
         around.block,
         _kind(node, inner, [name for call in calls for name in context.names(_callee(call, context))]),
@@ -156,10 +160,10 @@ def _enter(node: Definition, around: _Context) -> _Context:
     context = replace(around, owner=f"{around.owner}.{node.name}".lstrip("."))
     parts: list[ast.AST] = [node]
     if not isinstance(node, ast.ClassDef):
-        parts = [part for part in ast.walk(node) if isinstance(part, Node) and not _has_no_effect(part)]
+        parts = [part for part in ast.walk(node) if isinstance(part, Node) and not has_no_effect(part)]
         context = replace(context, namespace=around.namespace.of_function(node), in_function=True)
     names = [node.name, *(name for part in parts for name in context.names(context.namespace.tokens(part)))]
-    context = replace(context, nearby=tuple(set(names)), tensor_ranks=frozenset(_tensor_ranks(parts)))
+    context = replace(context, nearby=tuple(set(names)), tensor_ranks=frozenset(tensor_rank_names(parts)))
     return replace(context, parallel_name=context.find_parallel(names) or around.parallel_name)
 
 
@@ -169,43 +173,15 @@ def _bodies(node: Node, context: _Context, words: frozenset[str]) -> Iterator[tu
             continue
         inside = replace(context, block=(*context.block, f"{type(node).__name__}.{name}"))
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            inside = replace(inside, head_end=_own_lines(node)[-1])
+            inside = replace(inside, head_end=own_lines(node)[-1])
         if isinstance(node, ast.If):
             inside = replace(inside, reachable=context.reachable.given(node.test, name == "body"))
             if name == "body":
                 inside = replace(inside, layout_words=words)
-            elif _has_elif(node):
+            elif has_elif(node):
                 # An `elif` is no deeper than its `if`, so adding one leaves those after it as they were.
                 inside = replace(inside, block=context.block)
         yield body, inside
-
-
-def _has_elif(node: ast.If) -> bool:
-    return any(isinstance(first, ast.If) and first.col_offset == node.col_offset for first in node.orelse[:1])
-
-
-def _has_no_effect(node: ast.AST) -> bool:
-    match node:
-        case ast.Expr(ast.Constant()) | ast.Import() | ast.ImportFrom() | ast.Global() | ast.Nonlocal():
-            return True
-    return isinstance(node, ast.AnnAssign) and node.value is None
-
-
-def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, Node):
-            yield from ast.walk(child)
-
-
-def _own_lines(node: Node) -> range:
-    parts = [part for part in _own_nodes(node) if hasattr(part, "lineno")]
-    first = min(part.lineno for part in [node, *parts] if hasattr(part, "lineno"))
-    whole = [] if hasattr(node, "body") or isinstance(node, ast.Match) else [node]
-    ends = [
-        getattr(node, "lineno", first),
-        *(getattr(part, "end_lineno", first) for part in (*parts, *whole)),
-    ]
-    return range(first, max(ends) + 1)
 
 
 def _proof(node: Node, lines: range, inner: Sequence[Statement], context: _Context) -> frozenset[int]:
@@ -248,24 +224,3 @@ def _callee(call: ast.Call, context: _Context) -> tuple[str, ...]:
 def _is_parallel_call(call: ast.Call, context: _Context) -> bool:
     arguments = [token for each in (*call.args, *call.keywords) for token in context.namespace.tokens(each)]
     return bool(context.layout_words or context.find_parallel(context.names(arguments)))
-
-
-def _assigned_names(node: ast.AST, *, in_place: bool = False) -> Iterator[str]:
-    match node:
-        case ast.Name(name):
-            yield name
-        case ast.Assign(parts) | ast.Tuple(parts):
-            for part in parts:
-                yield from _assigned_names(part, in_place=in_place)
-        case ast.AnnAssign(part) | ast.AugAssign(part) | ast.Subscript(part):
-            yield from _assigned_names(part, in_place=in_place)
-        case ast.Attribute(part) | ast.Expr(ast.Call(ast.Attribute(part))) if in_place:
-            yield from _assigned_names(part, in_place=True)
-
-
-def _tensor_ranks(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        match node:
-            case ast.Assign([ast.Name(name)], value) if "rank" in name:
-                if _TENSOR_RANK.fullmatch(ast.unparse(value)):
-                    yield name

@@ -90,7 +90,7 @@ class ParallelPatch:
     def findings(
         self, compared: Mapping[str, Collection[int]], jobs: Sequence[JobLines], devices: Collection[str]
     ) -> list[Finding]:
-        """`compared` holds the lines that the ranks of passing comparisons ran."""
+        """`compared` holds, for each of `files`, the lines that the ranks of passing comparisons ran."""
         groups: dict[tuple[str, str, State, str], list[Edit]] = {}
         for edit in self.edits:
             state, detail = self._state(edit, _was_compared(edit, compared, jobs), devices)
@@ -146,10 +146,15 @@ class ParallelPatch:
 
 
 def _was_compared(edit: Edit, compared: Mapping[str, Collection[int]], jobs: Sequence[JobLines]) -> bool:
-    passing = [job for job in jobs if job.compared]
+    passing, statement = [job for job in jobs if job.compared], edit.statement
+    # A constant's readers prove nothing if the import skipped the branch that assigns it.
+    if not statement.in_function and not statement.proof.union(statement.lines).intersection(
+        compared[statement.path]
+    ):
+        return False
     if edit.needs:
         return any(edit.needs & job.layout_words and job.ran(edit.proof) for job in passing)
-    if any(line in compared.get(path, ()) for path, line in edit.proof):
+    if any(line in compared[path] for path, line in edit.proof):
         return True
     # Only the other side of a comparison can take the branch for a world of one rank.
     on_one_card = not edit.subject.reachable.on_several_ranks

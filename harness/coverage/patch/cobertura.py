@@ -79,7 +79,7 @@ class _Reader:
             total, taken = int(counts[2]), int(counts[1]) if hits else 0
             missing = frozenset(filter(None, attributes.get("missing-branches", "").split(",")))
             if total:
-                # Two ways out of a function are both called "exit", and then names identify nothing.
+                # Two branches can both be called "exit", and then their names cannot be matched up.
                 named = len(missing) == total - taken
                 self.branches[number] = Branches(total, taken, missing if named else frozenset())
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 @dataclass(frozen=True)
 class Branches:
-    """The ways out of one line."""
+    """The branches that leave one line."""
 
     total: int
     taken: int
@@ -49,7 +49,7 @@ class FileCoverage:
         return FileCoverage(self.statements.intersection(lines), self.ran.intersection(lines), branches)
 
     def __or__(self, other: FileCoverage) -> FileCoverage:
-        """Both reports' best, line by line. As on Codecov, a plain hit outranks a partial."""
+        """The better of the two reports on each line. As on Codecov, a plain hit outranks a partial."""
         branches = {**self.branches, **other.branches}
         for line in self.branches.keys() & other.branches.keys():
             branches[line] = self.branches[line] | other.branches[line]

@@ -28,7 +28,7 @@ class Resolver:
     ) -> dict[str, tuple[str, str]]:
         """For each name that is a file here: its path, and where the report says that it was measured."""
         found = {name: self._candidates(name, sources) for name in names}
-        # A file that is missing here must not pass for its namesake higher up: under /ci/repo/,
+        # A file that is missing here must not match one of the same name higher up: under /ci/repo/,
         # /ci/repo/pkg/utils.py is not utils.py.
         roots = {root for candidates in found.values() for _, _, root in candidates if root}
         nested = {

@@ -81,14 +81,14 @@ def analyse(
 
 
 def _collect_garbage_rarely() -> None:
-    """Tokens and syntax trees hold no cycles, yet their number sets the collector off all the time."""
+    """Parsing makes many objects and no cycles, so frequent garbage collection only wastes time."""
     gc.freeze()
     gc.set_threshold(500_000)
 
 
 @dataclass(frozen=True)
 class _OneFile:
-    """As much of CoverageData as an analysis reads."""
+    """A stand-in for CoverageData, with only the methods that an analysis calls."""
 
     executed: Executed
 

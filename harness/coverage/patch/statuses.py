@@ -24,7 +24,7 @@ class Reports:
 @dataclass(frozen=True)
 class Status:
     rule: Rule
-    #: Whether the target was reached; None when there was nothing to hold against it.
+    #: Whether the target was reached; None when there was no base to compare with.
     met: bool | None
     message: str
 
