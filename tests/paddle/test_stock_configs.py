@@ -98,3 +98,13 @@ def test_record_names_a_crash_and_applies_workarounds(script, tmp_path, capsys):
 def test_weights_may_be_gathered_during_the_next_step(parity, script):
     flags = ("--sharding_parallel_config", "enable_stage2_overlap", "--logging_steps", 10)
     parity(script(*flags), "sharding2-stage2")
+
+
+def test_the_cache_of_a_json_data_set_ends_with_the_job(launch, script, tmp_path):
+    (tmp_path / "rows.json").write_text('{"text": "a"}')
+    load = f"""\
+    from paddlenlp.datasets import load_dataset
+    [rows] = load_dataset("json", data_files={str(tmp_path / "rows.json")!r})
+    assert Path(rows.data.cache_files[0]["filename"]).is_relative_to(Path(args.output_dir).parent)
+"""
+    launch(script(edits=[("    config = ", f"{load}    config = ")]), "dp2")

@@ -59,10 +59,13 @@ def lay_out_arguments(rank: Rank, package: Any, batch_size: int | None, run: dic
         _override(arguments, _ONE_CARD | options | fixed | run)
         check(arguments)
 
+    # A script would make the folder that `data_cache` names, though the index goes elsewhere.
+    elsewhere = {**for_model, "data_cache": None}
+
     def parse(original: Any, *arguments: Any, **keywords: Any) -> Any:
         parsed = original(*arguments, **keywords)
         for group in parsed:
-            _override(group, {name: value for name, value in for_model.items() if hasattr(group, name)})
+            _override(group, {name: value for name, value in elsewhere.items() if hasattr(group, name)})
         return parsed
 
     for method in ("common_parse", "parse_dict"):

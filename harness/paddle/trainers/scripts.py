@@ -7,14 +7,11 @@ folder. The run ends with the script, or where it would train a second time.
 
 import functools
 import importlib
-import itertools
 import json
 import runpy
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import paddle
@@ -25,8 +22,9 @@ from harness.errors import HarnessError
 from harness.paddle.environment import cache_folder
 from harness.paddle.stages.evaluation import shorten_evaluation
 from harness.paddle.trainers.arguments import lay_out_arguments
+from harness.paddle.trainers.caches import keep_caches_in
 from harness.paddle.trainers.trainer import watch_trainer
-from harness.patching import around, replace
+from harness.patching import around
 from harness.rank import EndOfRun, Rank
 from harness.recording.redirection import redirected_writes
 
@@ -38,6 +36,7 @@ _PLANS = "paddle.distributed.auto_parallel.intermediate.parallelize"
 def run(rank: Rank, path: Path, arguments: list[str], steps: int, batch_size: int | None) -> None:
     if rank.world_size == 1:
         _allow_one_card()
+    keep_caches_in(rank.scratch)
     sys.argv[:] = [str(path), *arguments]
     sys.path.insert(0, str(path.resolve().parent))
     with ExitStack() as until_the_end:
@@ -81,8 +80,6 @@ class _ScriptHooks:
         self._laid_out = lay_out_arguments(self._rank, package, self._batch_size, self._run)
         around(package.TrainingArguments, "__post_init__")(self._shorten)
         around(package.Trainer, "train")(self._train)
-        for method in ("common_parse", "parse_dict"):
-            around(package.PdArgumentParser, method)(self._parse)
 
     def _shorten(self, lay_out: Any, arguments: Any) -> None:
         """The short run evaluates and saves after its last step, if the whole run would do so at all."""
@@ -100,15 +97,6 @@ class _ScriptHooks:
         rows = arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps
         arguments.per_device_eval_batch_size = rows
 
-    def _parse(self, parse: Any, *arguments: Any, **keywords: Any) -> Any:
-        parsed = parse(*arguments, **keywords)
-        # Pretraining scripts write an index of their corpus beside it, unless they are given this folder.
-        for group in (group for group in parsed if hasattr(group, "data_cache")):
-            changes.note("override", "data_cache is in the job's scratch folder")
-            group.data_cache = str(self._rank.scratch / "data_cache")
-            _wait_briefly_for_indexes()
-        return parsed
-
     def _train(self, train: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         self._laid_out.require_call()
         rank = self._rank
@@ -124,14 +112,6 @@ class _ScriptHooks:
         allowed = filter(None, (rank.folder, rank.probe.save_to, cache_folder()))
         self._until_the_end.enter_context(redirected_writes(rank.scratch, *allowed))
         return watch.train(functools.partial(train, trainer), *arguments, **keywords)
-
-
-def _wait_briefly_for_indexes() -> None:
-    """While one rank builds an index, the others look for it every three seconds."""
-    brief = SimpleNamespace(**vars(time) | {"sleep": lambda _: time.sleep(0.02)})
-    for package, name in itertools.product(("paddlenlp", "paddleformers"), ("causal", "blendable")):
-        if hasattr(module := sys.modules.get(f"{package}.data.{name}_dataset"), "time"):
-            replace(module, "time", brief)
 
 
 def _step_of(checkpoint: Any) -> int:
