@@ -144,19 +144,6 @@ BUGS = {
         lambda layout: layout.world_size > 1,
         tensor="loss_scale",
     ),
-    "B60": Bug(
-        "segment parallelism exchanges the wrong tensors",
-        r"first: +loss |LossNan",
-        "swaps the two lists that sep's all-to-all is given",
-        lambda layout: layout.sep > 1,
-        overcorrects=True,
-    ),
-    "B61": Bug(
-        "fleet counts split weights once for each sep rank in the clipping norm",
-        r"first: +grad_norm ",
-        "sums the clipping norm over tp and pp, and not over sep",
-        lambda layout: layout.tp > 1 < layout.sep * layout.cp,
-    ),
     "B51": Bug(
         "AutoTrainer.save_model writes no weights once the model is compiled",
         r"first: +saved \S+ of .* is in none of the files",
@@ -177,6 +164,115 @@ BUGS = {
         "AutoTrainer cannot resume",
         r"The value of state_dict should be a paddle.Tensor.*in check_resumable_locally",
         "flattens the state that dist.load_state_dict is given",
+    ),
+    "B56": Bug(
+        "a pipeline decays its final norm",
+        r"first: +weight \S*norm\S* ",
+        "keeps weight decay off a pipeline's final norm",
+        lambda layout: layout.pp > 1,
+    ),
+    "B60": Bug(
+        "segment parallelism exchanges the wrong tensors",
+        r"first: +loss |LossNan",
+        "swaps the two lists that sep's all-to-all is given",
+        lambda layout: layout.sep > 1,
+        overcorrects=True,
+    ),
+    "B61": Bug(
+        "fleet counts split weights once for each sep rank in the clipping norm",
+        r"first: +grad_norm ",
+        "sums the clipping norm over tp and pp, and not over sep",
+        lambda layout: layout.tp > 1 < layout.sep * layout.cp,
+    ),
+    "B70": Bug(
+        "Mixtral's and Jamba's experts crash on the indexes that paddle.where gives",
+        r"Broadcast dimension mismatch.*routing_weights\[top_x, idx\]",
+        "has paddle.where give its indexes as columns in the MoE block",
+    ),
+    "B71": Bug("DeepSeek crashes without YaRN's rope_scaling", r"is expected to be equal.*\[q_nope, q_pe\]"),
+    "B72": Bug(
+        "Gemma crashes under sp",
+        r"no attribute 'shape'.*gemma/modeling\.py.*= inputs_embeds\.shape",
+        "embeds Gemma's tokens before they are scattered",
+    ),
+    "B73": Bug(
+        "Yuan's tp ranks hold other query and key columns than its mapping says",
+        r"first: +(loss |loaded yuan\S+_proj)",
+        "pairs each of Yuan's heads with its own query and key columns, on one card too",
+        lambda layout: layout.tp > 1,
+        tensor="lf_gate",
+    ),
+    "B74": Bug(
+        "a tensor-parallel mapping does not fit its model",
+        r"state_dict for (GPT|T5|QWen|Qwen2Moe|Deepseek).*Skip loading for \S*"
+        r"(lm_head|embed_tokens|fused_proj|qkv_proj|eh_proj)\.",
+        "mends the tensor-parallel mapping",
+    ),
+    "B75": Bug("Yuan's query and key are cut twice from a single file", r"Skip loading for yuan\S+[qk]_proj"),
+    "B76": Bug(
+        "quick LoRA crashes under tp",
+        r"_get_reduce_op\(\) takes 1.*lora_quick_layers\.py",
+        "calls _get_reduce_op with one argument",
+    ),
+    "B77": Bug(
+        "GLM and ChatGLMv2 cannot cut safetensors over tp",
+        r"must be list of Tensors.*in split_(mlp|qkv)_weights|AxisError.*in naive_merged_qkv_to_tensor",
+    ),
+    "B78": Bug(
+        "ChatGLMv2's pipeline loads no weight from a checkpoint of one card",
+        r"first: +loaded chatglm_v2\.",
+        "gives ChatGLMv2's pipeline the prefix of the checkpoint's names",
+        lambda layout: layout.pp > 1,
+    ),
+    "B79": Bug(
+        "DeepSeek never sums its rotary key's gradient over tp",
+        r"first: +grad .*disagree",
+        "sums the gradient of DeepSeek's rotary key over tp",
+        lambda layout: layout.tp > 1,
+        tensor="kv_a_proj_with_mqa",
+    ),
+    "B80": Bug(
+        "DeepSeek, Mixtral and Yuan crash under sp",
+        r"unpack \(expected 3, got 2\).*(deepseek_v2|mixtral)/modeling\.py"
+        r"|gather_output is False.*yuan/modeling\.py",
+    ),
+    "B81": Bug(
+        "T5 takes its loss from one rank's share of the vocabulary",
+        r"label value should less than.*t5/modeling\.py",
+        "gathers T5's logits",
+    ),
+    "B82": Bug(
+        "T5's position bias and GPT-OSS's sinks are split over tp and not marked so",
+        r"first: .*(relative_attention_bias\.weight|sinks) has shape",
+        "marks the position bias or the sinks as split",
+        lambda layout: layout.tp > 1,
+    ),
+    "B84": Bug(
+        "GLM crashes on split logits",
+        "no attribute 'parallel_loss_fun'",
+        "gives GLM's loss the misspelt name too",
+    ),
+    "B85": Bug("OPT crashes on gradient accumulation", r"'NoneType' object is not callable.*model\.no_sync"),
+    "B88": Bug(
+        "key-value heads that tp does not divide get a part of their gradient",
+        r"first: +grad .*disagree.*[kv]_proj",
+        "sums the gradients of whole key-value heads over tp",
+        lambda layout: layout.tp > 1,
+    ),
+    "B90": Bug(
+        "ChatGLMv2's pipeline leaves out RoPE when it gets no position_ids",
+        _FORWARD,
+        "keeps RoPE in its place among the arguments of ChatGLMv2's stages",
+        lambda layout: layout.pp > 1,
+        tensor="chatglm_v2.",
+    ),
+    "B91": Bug(
+        "the auto-parallel MoE layer crashes without a correction bias, and when compiled",
+        r"AttributeError.*moe_layer_auto\.py.*(e_score_correction_bias|_is_initialized)",
+    ),
+    "B92": Bug(
+        "Qwen's network class crashes under sp",
+        r"Input\(Logits\) and Input\(Label\).*qwen/modeling_network\.py",
     ),
 }
 

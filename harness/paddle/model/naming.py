@@ -1,10 +1,30 @@
 """The name that each parameter and layer has on a single card."""
 
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 from paddle.base.framework import EagerParamBase
-from paddle.distributed.fleet.meta_parallel import PipelineLayer, SharedLayerDesc
+from paddle.distributed.fleet.meta_parallel import PipelineLayer, SharedLayerDesc, VocabParallelEmbedding
+
+_EMBEDDINGS = (paddle.nn.Embedding, VocabParallelEmbedding)
+
+
+@dataclass(frozen=True)
+class _Alias:
+    """One of the names of a weight."""
+
+    name: str
+    of_embedding: bool
+
+    def precedence(self) -> tuple[bool, int, int, str]:
+        """The embedding's name wins, then a sequence's first. The order of registration has no part in it."""
+        top = self.name.partition(".")[0]
+        return not self.of_embedding, int(top) if top.isdigit() else 0, self.name.count("."), self.name
 
 
 def unwrapped(model: Any) -> Any:
@@ -18,17 +38,31 @@ def unwrapped(model: Any) -> Any:
 
 
 def parameter_names(model: Any) -> dict[str, Any]:
-    """Parameters by name, in the model's order. A tied one appears once, under its first name."""
-    # PaddleNLP's pipeline models give single-card names from `state_dict`. Paddle's own do not.
-    plain_pipeline = isinstance(model, PipelineLayer) and not hasattr(model, "get_sequential_name_prefixes")
-    named: dict[int, tuple[str, Any]] = {}
-    for name, value in model.state_dict().items():
+    """Parameters by name, in the model's order. A tied one appears once, under one name on every rank."""
+    layers = dict(model.named_sublayers(remove_duplicate=False))
+    embedded = {id(layer.weight) for layer in layers.values() if isinstance(layer, _EMBEDDINGS)}
+    parameters: dict[int, Any] = {}
+    aliases: dict[int, list[_Alias]] = defaultdict(list)
+    for name, value in _saved(model).items():
         if isinstance(value, EagerParamBase):
-            named.setdefault(id(value), (_sequential_name(model, name) if plain_pipeline else name, value))
-    for pipeline in model.sublayers(include_self=True):
-        if isinstance(pipeline, PipelineLayer):
-            _agree_on_tied_names(pipeline, named)
-    return dict(named.values())
+            # A pipeline's names are not the paths of its layers, and a stage has one name for a tied weight.
+            owner = None if isinstance(model, PipelineLayer) else layers.get(name.rpartition(".")[0])
+            embedding = id(value) in embedded if owner is None else isinstance(owner, _EMBEDDINGS)
+            parameters[id(value)] = value
+            aliases[id(value)].append(_Alias(name, embedding))
+    for weight, group in tied_across_stages(model):
+        stages: list[list[_Alias]] = []
+        dist.all_gather_object(stages, aliases[id(weight)], group)
+        aliases[id(weight)] = [alias for stage in stages for alias in stage]
+    return {min(aliases[key], key=_Alias.precedence).name: value for key, value in parameters.items()}
+
+
+def tied_across_stages(model: Any) -> Iterator[tuple[Any, Any]]:
+    """Each weight that this stage shares with others, and the group of the ranks that hold it."""
+    for layer in model.sublayers(include_self=True):
+        for shared in vars(layer).get("shared_comm", {}).values():
+            for attribute in shared["weight_attr"]:
+                yield getattr(shared["layer"], attribute), shared["group"]
 
 
 def layer_names(model: Any, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -52,15 +86,55 @@ def buffer_names(model: Any, parameters: dict[str, Any]) -> dict[str, tuple[Any,
     if isinstance(model, PipelineLayer):
         layers = layer_names(model, parameters).items()
         names = {id(buffer): name for at, layer in layers for name, buffer in layer.named_buffers(at)}
-        plain = not hasattr(model, "get_sequential_name_prefixes")
-        saved = model.state_dict().items()
-        names |= {id(value): _sequential_name(model, name) if plain else name for name, value in saved}
+        names |= {id(value): name for name, value in _saved(model).items()}
     return {
         names[id(buffer)]: (layer, attribute)
         for layer in model.sublayers(include_self=True)
         for attribute, buffer in layer._buffers.items()
         if id(buffer) in names
     }
+
+
+def _saved(model: Any) -> dict[str, Any]:
+    """The model's ``state_dict``, under single-card names."""
+    saved: dict[str, Any] = model.state_dict()
+    if not isinstance(model, PipelineLayer):
+        return saved
+    # PaddleNLP's pipeline models rename their layers themselves. Paddle's own do not.
+    if not hasattr(model, "get_sequential_name_prefixes"):
+        return {_sequential_name(model, name): value for name, value in saved.items()}
+    prefixed = _names_that_lost_their_prefix(model)
+    return {prefixed.get(name, name): value for name, value in saved.items()}
+
+
+def _names_that_lost_their_prefix(pipeline: Any) -> dict[str, str]:
+    """``XPipe`` may name its layers as the base model does, without the prefix that they have in ``X``."""
+    one_card = _one_card_class(type(pipeline))
+    prefix = getattr(one_card, "base_model_prefix", "")
+    tops = {name.partition(".")[0] for name in pipeline.get_sequential_name_prefixes().values()}
+    if not prefix or prefix in tops:
+        return {}
+    config = copy.deepcopy(pipeline.config)
+    config.update({"tensor_parallel_degree": 1, "sequence_parallel": False})
+    # A lazy model allocates nothing and draws no random numbers.
+    with paddle.LazyGuard(), paddle.utils.unique_name.guard():
+        names = one_card(config).state_dict()
+    return {name.removeprefix(f"{prefix}."): name for name in names}
+
+
+def _one_card_class(pipeline_class: type) -> Any:
+    """The class ``X`` that the package of ``XPipe`` defines for the same config, or None."""
+    package = pipeline_class.__module__.rpartition(".")[0]
+    pending = [paddle.nn.Layer]
+    while pending:
+        pending += (found := pending.pop()).__subclasses__()
+        if (
+            f"{found.__name__}Pipe" == pipeline_class.__name__
+            and found.__module__.rpartition(".")[0] == package
+            and getattr(found, "config_class", None) is getattr(pipeline_class, "config_class", None)
+        ):
+            return found
+    return None
 
 
 def _sequential_name(model: Any, name: str) -> str:
@@ -72,13 +146,3 @@ def _sequential_name(model: Any, name: str) -> str:
     if model._num_virtual_pipeline_stages > 1 and rest[0].isdigit():
         return ".".join([str(int(head) + int(rest[0])), *rest[1:]])
     return name
-
-
-def _agree_on_tied_names(pipeline: Any, named: dict[int, tuple[str, Any]]) -> None:
-    """A later stage holds a tied weight under a name of its own, and learns the first stage's."""
-    for shared in getattr(pipeline, "shared_comm", {}).values():
-        for attribute in shared["weight_attr"]:
-            parameter = getattr(shared["layer"], attribute)
-            names: list[str] = []
-            dist.all_gather_object(names, named[id(parameter)][0], shared["group"])
-            named[id(parameter)] = (names[0], parameter)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,7 +13,7 @@ import paddle
 import paddle.distributed as dist
 
 from harness.errors import HarnessError
-from harness.paddle.model.naming import parameter_names, unwrapped
+from harness.paddle.model.naming import parameter_names, tied_across_stages, unwrapped
 from harness.paddle.model.topology import hybrid_group, mesh_position
 from harness.recording.regions import Region
 from harness.recording.regions import Split as Split
@@ -26,6 +27,18 @@ class Weight:
     name: str
     parameter: Any
     region: Region
+
+
+@dataclass(frozen=True)
+class _Hints:
+    """What is known of how fleet's tensor parallelism cuts a weight, beside the weight's own marks."""
+
+    stated: Split | None
+    #: The model's own rule for cutting it out of a checkpoint.
+    action: Any
+    fused: bool
+    #: Another pipeline stage holds it too.
+    tied: bool
 
 
 def local(tensor: Any) -> Any:
@@ -50,6 +63,7 @@ def place_weights(model: Any, splits: Mapping[str, Split] | None = None) -> list
         return weights
     parameters = parameter_names(model)
     actions = _checkpoint_splitters(model)
+    tied = {id(weight) for weight, _ in tied_across_stages(model)}
     too_wide, weights = _wider_than_their_readers(parameters), []
     for name, parameter in parameters.items():
         if not parameter.is_dist():
@@ -57,7 +71,9 @@ def place_weights(model: Any, splits: Mapping[str, Split] | None = None) -> list
                 (split for pattern, split in (splits or {}).items() if fnmatchcase(name, pattern)), None
             )
             fused = bool(_FUSED_NAME.search(name)) or name.rpartition(".")[0] in too_wide
-            weights.append(Weight(name, parameter, _fleet_region(name, parameter, stated, actions, fused)))
+            action = next((actions[key] for key in actions if f".{name}".endswith(f".{key}")), None)
+            hints = _Hints(stated, action, fused, id(parameter) in tied)
+            weights.append(Weight(name, parameter, _fleet_region(name, parameter, hints)))
         elif dist.get_rank() in parameter.process_mesh.process_ids:
             weights.append(Weight(name, parameter, mesh_region(parameter)))
     vars(model)[_REMEMBERED] = weights
@@ -91,42 +107,59 @@ def _wider_than_their_readers(parameters: Mapping[str, Any]) -> set[str]:
     return found
 
 
-def _fleet_region(
-    name: str, parameter: Any, stated: Split | None, actions: Mapping[str, Any], fused: bool
-) -> Region:
+def _fleet_region(name: str, parameter: Any, hints: _Hints) -> Region:
     hcg = hybrid_group()
     degree = hcg.get_model_parallel_world_size() if hcg else 1
     local_shape = tuple(parameter.shape)
-    # Experts carry `is_distributed` too, but each is whole on its rank.
-    expert = getattr(parameter, "no_sync", False) and not hasattr(parameter, "split_axis")
-    if hcg is None or degree == 1 or not (stated or (parameter.is_distributed and not expert)):
+    if hcg is None or degree == 1 or not (hints.stated or _is_split(parameter)):
         return Region(local_shape)
-
-    action = next((actions[key] for key in actions if f".{name}".endswith(f".{key}")), None)
-    axis = stated.axis if stated else getattr(parameter, "split_axis", 0 if len(local_shape) == 1 else None)
-    if axis is None and action:
-        axis = -1 if action.keywords.get("is_column", True) else 0
-    if axis is None:
-        raise HarnessError(
-            f"{name} is split over tp, but nothing says along which axis; "
-            f"pass splits={{{name!r}: Split(axis=...)}} to seed_weights"
-        )
-    axis %= len(local_shape)
-    shape = tuple(size * degree if i == axis else size for i, size in enumerate(local_shape))
-    if stated is None and action is None and fused and axis == len(shape) - 1:
+    axis = _axis(name, parameter, hints, degree) % len(local_shape)
+    shape = _whole_shape(local_shape, axis, degree)
+    if hints.stated is None and hints.action is None and hints.fused and axis == len(shape) - 1:
         pattern = f"{name.rpartition('.')[0]}.*" if "." in name else name
         raise HarnessError(
             f"{name} looks fused, and a rank's columns may be one run of the whole weight or a share of each "
             f"fused part; pass splits={{{pattern!r}: Split(axis=-1)}} to seed_weights for the first, "
             "or Split(axis=-1, parts=N) for the second"
         )
-    if stated is None and action:
-        positions = _traced_positions(name, action, shape, axis, local_shape)
+    if hints.stated is None and hints.action:
+        positions = _traced_positions(name, hints.action, shape, axis, local_shape)
     else:
-        positions = (stated or Split(axis)).positions(shape[axis], degree, hcg.get_model_parallel_rank())
+        positions = (hints.stated or Split(axis)).positions(
+            shape[axis], degree, hcg.get_model_parallel_rank()
+        )
     run = (np.diff(positions) == 1).all()
     along = slice(int(positions[0]), int(positions[-1]) + 1) if run else positions
     return Region(shape, (slice(None),) * axis + (along,))
+
+
+def _is_split(parameter: Any) -> bool:
+    """Experts and routers may carry `is_distributed` too, but each is whole on its rank."""
+    moe = getattr(parameter, "no_sync", False) or getattr(parameter, "is_gate", False)
+    return bool(parameter.is_distributed and (hasattr(parameter, "split_axis") or not moe))
+
+
+def _axis(name: str, parameter: Any, hints: _Hints, degree: int) -> int:
+    if hints.stated:
+        return hints.stated.axis
+    local_shape = tuple(parameter.shape)
+    own: int | None = getattr(parameter, "split_axis", 0 if len(local_shape) == 1 else None)
+    # A head that borrows the embedding's weight may still give the axis that its own would have.
+    if hints.action and (own is None or hints.tied):
+        for axis in range(len(local_shape)):
+            with suppress(ValueError, AssertionError):
+                if _cut(hints.action, _whole_shape(local_shape, axis, degree), axis).shape == local_shape:
+                    return axis
+    if own is None:
+        raise HarnessError(
+            f"{name} is split over tp, but nothing says along which axis; "
+            f"pass splits={{{name!r}: Split(axis=...)}} to seed_weights"
+        )
+    return own
+
+
+def _whole_shape(local_shape: tuple[int, ...], axis: int, degree: int) -> tuple[int, ...]:
+    return tuple(size * degree if i == axis else size for i, size in enumerate(local_shape))
 
 
 def _checkpoint_splitters(model: Any) -> dict[str, Any]:
@@ -144,11 +177,7 @@ def _checkpoint_splitters(model: Any) -> dict[str, Any]:
 def _traced_positions(
     name: str, action: Any, shape: tuple[int, ...], axis: int, local_shape: tuple[int, ...]
 ) -> Any:
-    """Cut a weight whose elements are their own positions, and see which come out."""
-    numbered = np.arange(shape[axis], dtype=np.int32).reshape(
-        [-1 if i == axis else 1 for i in range(len(shape))]
-    )
-    cut = np.asarray(action(np.broadcast_to(numbered, shape)))
+    cut = _cut(action, shape, axis)
     if cut.shape != local_shape:
         raise HarnessError(
             f"{name} is {list(local_shape)} on this rank, but the model's tensor-parallel mapping gives "
@@ -156,3 +185,17 @@ def _traced_positions(
             f"or pass splits={{{name!r}: Split(axis=...)}} to seed_weights"
         )
     return cut[tuple(slice(None) if i == axis else 0 for i in range(len(shape)))]
+
+
+def _cut(action: Any, shape: tuple[int, ...], axis: int) -> Any:
+    """Cut a weight whose elements are their own positions along `axis`, and see which come out."""
+    numbered = np.arange(shape[axis], dtype=np.int32).reshape(
+        [-1 if i == axis else 1 for i in range(len(shape))]
+    )
+    whole = np.broadcast_to(numbered, shape)
+    try:
+        return np.asarray(action(whole))
+    except (ValueError, TypeError, AttributeError):
+        # Some models' rules take only tensors, which cost the memory of the whole weight.
+        with paddle.base.dygraph.guard():
+            return np.asarray(action(paddle.to_tensor(np.ascontiguousarray(whole), place="cpu")))

@@ -1,7 +1,16 @@
 """The entry point, which knows every workaround."""
 
 from harness.layout import Layout
-from harness.paddle.workarounds import experts, gradient_merge, preference, registry, training, whole_run  # noqa: F401
+from harness.paddle.workarounds import (  # noqa: F401
+    experts,
+    families,
+    gradient_merge,
+    preference,
+    registry,
+    training,
+    weight_names,
+    whole_run,
+)
 from harness.rank import Rank
 from harness.upstream import as_workarounds
 

@@ -1,0 +1,1 @@
+"""Every model family that has parallel code, loaded from one card's checkpoint and trained."""
