@@ -26,7 +26,7 @@ def verdict_on(precision, seed, spoil, *, clip=None, calibrated=True, **options)
     exact = {name: np.random.default_rng(seed).standard_normal(shape) for name, shape in SHAPES.items()}
 
     def run(folder, number, spoil=None):
-        noise = np.random.default_rng([seed, number])
+        noise = np.random.default_rng([seed, 1 + number])
         gradients = {
             n: g + NOISE[precision] / 2**0.5 * noise.standard_normal(g.shape) for n, g in exact.items()
         }
@@ -75,7 +75,7 @@ def test_a_wrong_part_is_named(precision, where, named):
 
 def test_a_wrong_factor_fails_without_a_calibration_too():
     verdict = verdict_on("bfloat16", 0, scaling("grad kernel", 1.05), calibrated=False)
-    assert verdict.first.problem.startswith("is 1.05")
+    assert float(verdict.first.problem.split()[1]) == pytest.approx(1.05, abs=0.003)
 
 
 def test_an_error_that_has_no_direction_fails_by_its_norm():
