@@ -23,12 +23,14 @@ OVERFLOWING = Recipe(precision="float16", accumulation=2, arguments={**O2, "lr_s
         ("pp2", "bfloat16"),
         ("sharding2-stage1", "bfloat16"),
         ("sharding2-stage2", "bfloat16"),
+        ("tp2-pp2", "float16"),
+        ("sharding2-stage1", "float16"),
     ],
 )
 def test_master_gradients(parity, layout, precision):
     """Four micro-batches are summed in float32, and the sum is clipped."""
     recipe = Recipe(precision=precision, accumulation=4, clip=0.5, arguments=MASTER_GRADIENTS)
-    result = parity(jobs.train(recipe), layout)
+    result = parity(jobs.train(recipe), layout, workarounds="B40")
     assert_master_weights(result)
     assert result.tensor("grad_norm") > recipe.clip
     assert result.trace.pieces["grad lm_head.weight", 0][0].record.values.dtype == "float32"

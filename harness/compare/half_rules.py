@@ -55,11 +55,11 @@ class GradientRules:
         if floor > LIMITS[found.precision].ceiling:
             cause = f"a rounding error in the weights scales the gradients by {self._common:.1%}"
             return RuleResult(problem=f"{TOO_NOISY}: {cause}")
-        findings = list(self._findings(found, self._fits[found.key], self._noise.get(found.key), floor))
-        failed = [finding for finding in findings if finding.problem]
-        return max(failed or findings, key=lambda finding: finding.ratio)
+        results = list(self._results(found, self._fits[found.key], self._noise.get(found.key), floor))
+        failed = [result for result in results if result.problem]
+        return max(failed or results, key=lambda result: result.ratio)
 
-    def _findings(
+    def _results(
         self, found: Measurement, fit: Fit, noise: Noise | None, floor: float
     ) -> Iterator[RuleResult]:
         # Without a calibration, the run's own largest error stands for the noise.

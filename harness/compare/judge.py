@@ -26,7 +26,7 @@ from harness.trace.half_names import LOSS_SCALE, MASTER, SKIPPED
 from harness.trace.names import kind_of
 from harness.trace.reader import Trace
 
-#: RuleResult the ranks at fault reads a tensor again, so it is done for the first failures only.
+#: Finding the ranks at fault reads a tensor again, so it is done for the first failures only.
 _ATTRIBUTED = 8
 
 
@@ -80,12 +80,12 @@ def _check(found: Measurement, allowance: Allowance, shares_gradients: bool, rul
         )
     if not problem and found.error > allowance.allowed:
         problem = _scaler_problem(found)
-    finding = RuleResult()
+    result = RuleResult()
     if not problem and found.error <= allowance.allowed and not allowance.overridden:
-        finding = rules.apply(found)
-        problem = finding.problem or _rounded_apart(found, allowance)
+        result = rules.apply(found)
+        problem = result.problem or _rounded_apart(found, allowance)
     numbers = (found.error, allowance.allowed, found.scale)
-    return Check(*found.key, *numbers, problem, (), found.value, found.baseline_value, finding.ratio)
+    return Check(*found.key, *numbers, problem, (), found.value, found.baseline_value, result.ratio)
 
 
 def _scaler_problem(found: Measurement) -> str | None:
