@@ -1,6 +1,6 @@
 """Plants each fault, and reports whether its case catches and locates it, and whether a final loss would.
 
-python -m benchmarks.faults [--table reported|own|fresh|half] [-k TEXT] [-v]
+python -m benchmarks.faults [--table reported|own|fresh|half|stages|later] [-k TEXT] [-v]
 """
 
 from __future__ import annotations
@@ -14,14 +14,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.comparisons import comparison
-from benchmarks.faults import fresh, half, own, reported
+from benchmarks.faults import fresh, half, own, reported, stages
 from benchmarks.faults.planting import PlantingError
 from benchmarks.faults.trial import Fault, final_loss, is_caught, judged, place, stopping_error
 from harness import JobError
 from harness.compare.explanation import describe
 from harness.parity import Runner
 
-TABLES = {"reported": reported.FAULTS, "own": own.FAULTS, "fresh": fresh.FAULTS, "half": half.FAULTS}
+TABLES = {
+    "reported": reported.FAULTS,
+    "own": own.FAULTS,
+    "fresh": fresh.FAULTS,
+    "half": half.FAULTS,
+    "stages": stages.FAULTS,
+    "later": stages.LATER,
+}
 #: How far the final loss may move in the check that this is measured against.
 LOSS_TOLERANCE = 1e-5
 

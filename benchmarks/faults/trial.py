@@ -72,7 +72,8 @@ def final_loss(runner: Runner, case: str, edit: Edit | None = None) -> float:
     asked, folder = comparison(case), runner.new_folder("final-loss")
     job: Job = Planted(asked.job, edit) if edit else asked.job
     reached = Case(runner, case).run("launch", job, Layout.parse(asked.layout), folder, Probe(), None)
-    if edit and not any(reached):
+    # What only a resumed run reaches is not reached in this unbroken one.
+    if edit and not any(reached) and "resume_under" not in asked.options:
         raise PlantingError(f"{case} never runs {edit.anchor!r} in {edit.function}")
     trace = read_trace(folder)
     return read_tensor(trace, ("loss", max(trace.steps))).item()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import paddle
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import Trainer, TrainingArguments, set_seed
 from paddlenlp.transformers import (
@@ -16,6 +17,7 @@ from paddlenlp.transformers import (
     LlamaForCausalLM,
     LlamaForCausalLMPipe,
 )
+from paddlenlp.transformers.gpt import modeling as gpt_modeling
 
 from harness import Rank
 
@@ -58,6 +60,8 @@ def adapters(rank: Rank, recipe: Recipe) -> None:
 def gpt(rank: Rank, recipe: Recipe) -> None:
     """GPT drops its embeddings, its attention weights and both residual branches."""
     options = _options(rank, recipe, recompute=True)
+    # On a CPU, GPT would draw every mask from one generator. This is what it does on a GPU.
+    gpt_modeling.seed_guard_context = get_rng_state_tracker().rng_state
     config = model_config(GPTConfig, rank, recipe)
     config.update({"recompute": True, "hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.2})
     # The plain model ignores "full", and a pipeline then recomputes through its own function.

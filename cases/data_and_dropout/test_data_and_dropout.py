@@ -37,7 +37,13 @@ def test_data_and_evaluation(parity, source, layout, held_out):
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [("adapters", "tp2"), ("adapters", "dp2"), ("adapters", "pp2"), ("gpt", "tp2-sp"), ("gpt", "tp2-pp2")],
+    [
+        ("adapters", "dp2-tp2"),
+        ("adapters", "dp2"),
+        ("adapters", "pp2"),
+        ("gpt", "tp2-sp"),
+        ("gpt", "tp2-pp2"),
+    ],
 )
 def test_dropout_with_recompute(parity, model, layout):
     result = parity(getattr(jobs, model)(NO_DECAY), layout)

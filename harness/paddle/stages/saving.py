@@ -28,6 +28,7 @@ from harness.trace.facts import Save
 
 #: A weight, and its value on this rank.
 Held = Sequence[tuple[Weight, Any]]
+_FOLDER_KEYWORDS = ("output_dir", "save_dir", "save_directory")
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,10 @@ class SaveWatch:
         self._rank, self._trainer, self._held = rank, trainer, held
         self._pending: dict[Path, _Expected] = {}
         self._depth = 0
-        self._watch(trainer, "save_model", "output_dir")
-        self._watch(trainer, "_save_checkpoint", None)
+        self._watch(trainer, "save_model")
+        self._watch(trainer, "_save_checkpoint", checkpoint=True)
         if hasattr(trainer.model, "save_pretrained"):
-            self._watch(trainer.model, "save_pretrained", "save_dir")
+            self._watch(trainer.model, "save_pretrained")
         rank.at_end(self.compare)
 
     def after_checkpoint(self) -> None:
@@ -84,7 +85,7 @@ class SaveWatch:
         self._pending.clear()
         _meet(self._rank)
 
-    def _watch(self, owner: Any, method: str, keyword: str | None) -> None:
+    def _watch(self, owner: Any, method: str, *, checkpoint: bool = False) -> None:
         @around(owner, method)
         def save(original: Any, *arguments: Any, **keywords: Any) -> Any:
             self._depth += 1
@@ -93,10 +94,8 @@ class SaveWatch:
             finally:
                 self._depth -= 1
             if not self._depth:
-                named = (
-                    arguments[0] if arguments else keywords.get(keyword or "", keywords.get("save_directory"))
-                )
-                self._note(named if keyword else self._checkpoint(), checkpoint=not keyword)
+                named = (*arguments, *(keywords[key] for key in _FOLDER_KEYWORDS if key in keywords), None)
+                self._note(self._checkpoint() if checkpoint else named[0], checkpoint=checkpoint)
             return result
 
     def _checkpoint(self) -> Path:
