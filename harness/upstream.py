@@ -171,6 +171,12 @@ BUGS = {
         "keeps weight decay off a pipeline's final norm",
         lambda layout: layout.pp > 1,
     ),
+    "B45": Bug(
+        "Paddle's fused row-parallel linear multiplies its bias's gradient by tp, under sp",
+        r"first: +grad \S*\.bias ",
+        "does not sum that bias's gradient over tp",
+        lambda layout: layout.sp,
+    ),
     "B60": Bug(
         "segment parallelism exchanges the wrong tensors",
         r"first: +loss |LossNan",
@@ -273,6 +279,15 @@ BUGS = {
     "B92": Bug(
         "Qwen's network class crashes under sp",
         r"Input\(Logits\) and Input\(Label\).*qwen/modeling_network\.py",
+    ),
+    "B101": Bug(
+        "sharding stage 3 loses the weight decay of every weight that it slices",
+        r"first: +weight ",
+        "decays a slice as it would decay its weight",
+        lambda layout: layout.stage == 3,
+    ),
+    "B103": Bug(
+        "sharding's fused buffers crash on frozen weights", r"param must be trainable|assert param_num == len"
     ),
 }
 

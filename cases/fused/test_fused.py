@@ -94,12 +94,16 @@ def test_compiled_llama(parity, layout, recipe):
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("layout", "workarounds"),
     [
-        "tp2",
-        pytest.param("tp2-sp", marks=known_bug("B45", symptom=r"(?s)first: +grad \S*\.bias .*it is 2 times")),
+        ("tp2", ""),
+        ("tp2-sp", "B45"),
+        pytest.param(
+            "tp2-sp", "", marks=known_bug("B45", symptom=r"(?s)first: +grad \S*\.bias .*it is 2 times")
+        ),
     ],
 )
-def test_fused_linear_and_layer_norm(parity, layout):
+def test_fused_linear_and_layer_norm(parity, layout, workarounds):
     job = jobs.train("GPT", fused(GPT, "use_fused_linear use_fast_layer_norm"))
-    assert_stood_in(parity(job, layout, baseline=jobs.train("GPT", GPT)), "fused_gemm_epilogue", "fast_ln")
+    result = parity(job, layout, baseline=jobs.train("GPT", GPT), workarounds=workarounds)
+    assert_stood_in(result, "fused_gemm_epilogue", "fast_ln")

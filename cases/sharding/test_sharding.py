@@ -42,6 +42,24 @@ def test_master_weights(parity, layout, switches):
 
 
 @pytest.mark.parametrize(
+    ("layout", "recipe"),
+    [
+        pytest.param("sharding2-stage3", RECIPE, id="sharding2"),
+        pytest.param("dp2-sharding2-stage3", RECIPE, id="dp2-sharding2"),
+        pytest.param("sharding2-stage3", MASTERS, id="sharding2-bfloat16"),
+    ],
+)
+def test_stage3(parity, layout, recipe):
+    result = parity(jobs.train(recipe, ""), layout, workarounds="B101")
+    assert result.tensor("grad_norm") > RECIPE.clip
+
+
+@known_bug("B101", symptom=r"at step 0: .*\n +first: +weight llama\.embed_tokens\.weight ")
+def test_stage3_weight_decay(parity):
+    parity(jobs.train(RECIPE, ""), "sharding2-stage3")
+
+
+@pytest.mark.parametrize(
     "accumulation",
     [1, pytest.param(2, marks=known_bug("B100", symptom=r"at step 0: .*\n +first: +grad lm_head\.weight "))],
 )

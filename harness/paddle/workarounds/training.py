@@ -8,6 +8,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import hybrid_parallel_optimizer
 
+from harness.paddle.recorder.flat import SLICE
 from harness.paddle.workarounds.registry import Application, workaround
 from harness.patching import around, replace, replaced
 
@@ -71,6 +72,16 @@ def _pass_loader_arguments_by_keyword(fix: Application, _: Any) -> None:
         original(loader, *arguments, **keywords)
 
 
+@workaround("B45", "paddle.distributed.fleet.utils.sequence_parallel_utils")
+def _leave_the_fused_bias_unsummed(fix: Application, module: Any) -> None:
+    @around(module.RowSequenceParallelLinear, "__init__")
+    def build(original: Any, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        original(layer, *arguments, **keywords)
+        if layer.mp_scale and module.is_sequence_parallel_parameter(layer.bias):
+            fix.note()
+            layer.bias.sequence_parallel = False
+
+
 @workaround("B60", "paddlenlp.transformers.segment_parallel_utils")
 def _swap_the_lists_of_all_to_all(fix: Application, module: Any) -> None:
     all_to_all = dist.alltoall
@@ -95,6 +106,23 @@ def _leave_sep_out_of_the_norm(fix: Application, _: Any) -> None:
             fix.note()
             clip.split_norm_comm = True
         return original(clip, *norms)
+
+
+@workaround("B101", *_TRAINERS)
+def _decay_slices_as_their_weights(fix: Application, module: Any) -> None:
+    @around(module.Trainer, "create_optimizer")
+    def create(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        optimizer = original(trainer, *arguments, **keywords)
+        decays: Any = getattr(trainer.optimizer, "_apply_decay_param_fun", None)
+
+        def decays_its_weight(name: str) -> bool:
+            if not decays(name) and decays(name.removeprefix(SLICE)):
+                fix.note()
+            return bool(decays(name.removeprefix(SLICE)))
+
+        if decays is not None:
+            trainer.optimizer._apply_decay_param_fun = decays_its_weight
+        return optimizer
 
 
 @workaround("B40", "paddlenlp.trainer")
