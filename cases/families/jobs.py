@@ -65,8 +65,9 @@ def train(rank: Rank, model: Model, folder: Path, run: Run) -> int:
         return trainer
 
     trainer, _ = train_on_text(rank, model.recipe, loaded_trainer, train_dataset=Rows(_samples(rank, model)))
-    # A prefix is saved under names that the check of saved weights does not know.
-    if run.api == "fleet" and not adapters.is_prefix(model.recipe.config.get("adapter", {})):
+    # The check of saved weights knows neither a prefix's names nor flex checkpoints' order of a fused ffn.
+    prefix = adapters.is_prefix(model.recipe.config.get("adapter", {}))
+    if run.api == "fleet" and model.package == "paddlenlp" and not prefix:
         trainer.save_model(merge_tensor_parallel=True)
     return len(calls)
 

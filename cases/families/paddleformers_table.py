@@ -13,7 +13,7 @@ DENSE = {
     "pp_seg_method": "layer:DecoderLayer",
 }
 FULL_ATTENTION = {"layer_types": ["full_attention"] * 2}
-RUNS = (Run("tp2"), Run("tp2-sp"), Run("pp2"))
+RUNS = (Run("tp2-sp"), Run("pp2"))
 
 #: The models that import and have no row.
 LEFT_OUT = {
@@ -34,7 +34,11 @@ def _one_document(length: int) -> Sample:
 def _family(name: str, model: str, config: dict, runs=RUNS, **more) -> Family:
     # Clipping under tp crashes in float32 (B31).
     return Family(
-        name, model, DENSE | config, runs, **{"inputs": _one_document, "recipe": {"clip": 0}, **more}
+        name,
+        model,
+        DENSE | config,
+        runs,
+        **{"inputs": _one_document, "recipe": {"clip": 0}, "workarounds": "B56", **more},
     )
 
 
@@ -51,13 +55,18 @@ FAMILIES = (
         },
         gpu_only="its router needs the CUDA kernel expand_modality_expert_id",
     ),
-    _family("gemma3_text", "Gemma3ForCausalLM", FULL_ATTENTION),
+    _family(
+        "gemma3_text",
+        "Gemma3ForCausalLM",
+        FULL_ATTENTION,
+        # Its head always gathers its logits, and its loss refuses those unless it is told.
+        [Run("tp2-sp", "gathered", {"tensor_parallel_output": False}), Run("pp2")],
+    ),
     _family(
         "gpt_oss",
         "GptOssForCausalLM",
         FULL_ATTENTION | {"num_local_experts": 4, "num_experts_per_tok": 2},
-        [*RUNS, Run("tp2", bug=marks.SINKS)],
-        workarounds="B82",
+        [Run("pp2"), Run("tp2-sp", bug=marks.SINKS)],
     ),
     _family("llama", "LlamaForCausalLM", {}),
     _family("llama", "LlamaForCausalLM", {}, [Run("pp2", bug=marks.NOT_CAUSAL)], inputs=None),

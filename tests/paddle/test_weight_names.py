@@ -9,12 +9,13 @@ def gradients(result):
     return {check.name.removeprefix("grad ") for check in result.verdict.checks if check.name[:5] == "grad "}
 
 
-def stock_model(family, name, **config):
+def stock_model(family, name, lora=False, **config):
     """A job that seeds and trains a stock model, with nothing that is special to it."""
 
     def job(rank):
         import importlib
 
+        from paddlenlp.peft import LoRAConfig, LoRAModel
         from paddlenlp.trainer import Trainer, TrainingArguments
 
         from cases.training import arguments, model_config, train_on_text
@@ -25,6 +26,8 @@ def stock_model(family, name, **config):
         module, suffix = ("modeling_pp", "Pipe") if rank.layout.pp > 1 else ("modeling", "")
         built = getattr(importlib.import_module(f"paddlenlp.transformers.{family}.{module}"), name + suffix)
         model = built(model_config(built.config_class, rank, recipe))
+        if lora:
+            model = LoRAModel(model, LoRAConfig(target_modules=[".*_proj"], r=6))
         seed_weights(rank, model)
         train_on_text(rank, recipe, Trainer, model=model, args=options)
 
@@ -45,6 +48,13 @@ def test_a_mapping_that_takes_only_tensors_and_a_pipeline_without_the_models_pre
     job = stock_model("chatglm_v2", "ChatGLMv2ForCausalLM", **sizes)
     for layout in ("tp2", "pp2"):
         assert "chatglm_v2.output_layer.weight" in gradients(parity(job, layout, workarounds="B90"))
+
+
+def test_lora_on_fused_layers_is_cut_as_their_weights_are(parity):
+    job = stock_model(
+        "llama", "LlamaForCausalLM", lora=True, fuse_attention_qkv=True, fuse_attention_ffn=True
+    )
+    assert "llama.layers.0.mlp.gate_up_fused_proj.lora_B" in gradients(parity(job, "tp2"))
 
 
 def test_a_tied_weights_name_does_not_depend_on_the_order_of_registration(launch):

@@ -19,6 +19,7 @@ from harness.recording.regions import Region
 from harness.recording.regions import Split as Split
 
 _FUSED_NAME = re.compile(r"qkv|kv_proj|query_key_value|c_attn|w_pack|gate_up|in_proj|fused", re.IGNORECASE)
+_FUSING_RULE = re.compile(r"->\s*(\S+?)\s*,\s*fused_(qkv_old|qkv|ffn)")
 _REMEMBERED = "_multigpu_weights"
 
 
@@ -64,15 +65,14 @@ def place_weights(model: Any, splits: Mapping[str, Split] | None = None) -> list
     parameters = parameter_names(model)
     actions = _checkpoint_splitters(model)
     tied = {id(weight) for weight, _ in tied_across_stages(model)}
+    fusions = _fusions(model)
     too_wide, weights = _wider_than_their_readers(parameters), []
     for name, parameter in parameters.items():
         if not parameter.is_dist():
-            stated = next(
-                (split for pattern, split in (splits or {}).items() if fnmatchcase(name, pattern)), None
-            )
+            known = [*(splits or {}).items(), *(fusions.items() if _is_split(parameter) else ())]
+            stated = next((split for pattern, split in known if fnmatchcase(name, pattern)), None)
             fused = bool(_FUSED_NAME.search(name)) or name.rpartition(".")[0] in too_wide
-            action = next((actions[key] for key in actions if f".{name}".endswith(f".{key}")), None)
-            hints = _Hints(stated, action, fused, id(parameter) in tied)
+            hints = _Hints(stated, _action_for(name, actions), fused, id(parameter) in tied)
             weights.append(Weight(name, parameter, _fleet_region(name, parameter, hints)))
         elif dist.get_rank() in parameter.process_mesh.process_ids:
             weights.append(Weight(name, parameter, mesh_region(parameter)))
@@ -172,6 +172,30 @@ def _checkpoint_splitters(model: Any) -> dict[str, Any]:
                 continue
             return {key: actions[key] for key in sorted(actions, key=len, reverse=True)}
     return {}
+
+
+def _fusions(model: Any) -> dict[str, Split]:
+    """How the weights are cut that PaddleFormers' rules for converting a checkpoint fuse, by pattern."""
+    for layer in model.sublayers(include_self=True):
+        if (
+            hasattr(type(layer), "_gen_aoa_config")
+            and getattr(layer.config, "tensor_model_parallel_size", 1) > 1
+        ):
+            rules = map(_FUSING_RULE.search, layer._gen_aoa_config(layer.config)["aoa_statements"])
+            heads, groups = layer.config.num_attention_heads, layer.config.num_key_value_heads
+            # Plain `qkv` is laid out group by group, so a rank has one run of it.
+            parts: dict[str, Any] = {"qkv": 1, "qkv_old": (heads, groups, groups), "ffn": 2}
+            return {
+                "*" + re.sub(r"\$[A-Z_]+", "*", rule[1]): Split(-1, parts[rule[2]])
+                for rule in filter(None, rules)
+            }
+    return {}
+
+
+def _action_for(name: str, actions: Mapping[str, Any]) -> Any:
+    """LoRA's second factor has the columns of the weight that it is added to."""
+    path = re.sub(r"\.lora_B$", ".weight", f".{name}")
+    return next((actions[key] for key in actions if path.endswith(f".{key}")), None)
 
 
 def _traced_positions(

@@ -107,16 +107,6 @@ def _mark_the_position_bias(fix: Application, module: Any) -> None:
                 weight.is_distributed = True
 
 
-@workaround("B82", "paddleformers.transformers.gpt_oss.modeling")
-def _mark_the_sinks(fix: Application, module: Any) -> None:
-    @around(module.GptOssAttention, "__init__")
-    def build(original: Any, attention: Any, *arguments: Any, **keywords: Any) -> None:
-        original(attention, *arguments, **keywords)
-        if fix.rank.layout.tp > 1 and not attention.sinks.is_distributed:
-            fix.note()
-            attention.sinks.is_distributed = True
-
-
 @workaround("B84", *modeling("glm"))
 def _answer_to_the_misspelt_name(fix: Application, module: Any) -> None:
     def loss(model: Any, *arguments: Any) -> Any:

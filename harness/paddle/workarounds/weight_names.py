@@ -53,7 +53,7 @@ def _missing(actions: Actions, config: Any) -> Iterator[tuple[str, Any]]:
             yield f"{block}.gate_up_fused_proj.{kind}", partial(action, is_column=True, is_naive_2fuse=True)
 
 
-@workaround("B56", "paddlenlp.trainer")
+@workaround("B56", "paddlenlp.trainer", "paddleformers.trainer")
 def _decay_by_single_card_names(fix: Application, module: Any) -> None:
     @around(module.Trainer, "create_optimizer")
     def create(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
