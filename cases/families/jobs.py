@@ -130,7 +130,7 @@ def _mesh_trainer(rank: Rank, model: Model, folder: Path, run: Run, **parts: Any
     else:
         planned = hasattr(chosen, "auto_dist_config")
         keywords = arguments(rank, model.recipe, auto_parallel=True, use_intermediate_api=planned)
-        trainer_class, options = llama.AutoTrainer, llama._PipelineArguments(**keywords)
+        trainer_class, options = llama.AutoTrainer, llama.PipelineArguments(**keywords)
     with paddle.LazyGuard() if rank.world_size > 1 else nullcontext():
         built = chosen(config)
     criterion = next((each(config) for name, each in own.items() if "Criterion" in name), None)
