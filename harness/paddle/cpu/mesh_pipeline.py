@@ -17,6 +17,7 @@ from paddle.autograd import PyLayer
 
 from harness.collectives import world
 from harness.collectives.operations import Collectives
+from harness.paddle.cpu.half.tensors import HALF, cast
 from harness.paddle.cpu.process_group import MissingCollective, Tensor, memory
 from harness.patching import around
 
@@ -58,7 +59,11 @@ def _reshard(reshard: Any, tensor: Tensor, mesh: Any, placements: Any) -> Tensor
         and tensor.is_dist()
         and not {*mesh.process_ids} & {*tensor.process_mesh.process_ids}
     ):
-        tensor = _Move.apply(tensor, mesh)
+        if tensor.dtype in HALF:
+            # A tied weight has a reader on its own stage too, and the two gradients must meet in float32.
+            tensor = cast(_Move.apply(cast(tensor, paddle.float32), mesh), tensor.dtype)
+        else:
+            tensor = _Move.apply(tensor, mesh)
     return reshard(tensor, mesh, placements)
 
 

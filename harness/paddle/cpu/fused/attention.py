@@ -192,4 +192,5 @@ def _unpacked(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _seed_and_offset() -> Tensor:
-    return paddle.zeros([2], "int64")
+    """Only eager code reads it. In a program it would be an op on no mesh, which VPP cannot place."""
+    return paddle.zeros([2], "int64") if paddle.in_dynamic_mode() else None

@@ -10,6 +10,7 @@ from typing import Any
 
 import paddle
 from paddle.base import core, libpaddle
+from paddle.distributed.passes import auto_parallel_gradient_merge
 from paddle.jit.dy2static.pir_partial_program import RunnableProgram
 
 from harness.paddle.compiled import programs
@@ -26,14 +27,24 @@ _DEFINE_NOTHING = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambd
 
 
 def install() -> None:
-    """The patch serves ``jit.to_static``. The engine's programs are lowered with their collectives."""
+    """The second patch serves ``jit.to_static``. The engine's programs are lowered with their collectives."""
     _declare_kernels()
+    around(auto_parallel_gradient_merge, "_pir_append_gradient_merge_backward_op")(_merge_gradients)
 
     @around(RunnableProgram, "apply_pir_program_pass")
     def apply_passes(original: Any, program: Any, *arguments: Any) -> None:
         original(program, *arguments)
         for part in (program.forward_program, program.backward_program):
             lower(part)
+
+
+def _merge_gradients(original: Any, program: Any, *arguments: Any) -> Any:
+    """The CPU build casts a 16-bit gradient before adding it to a float32 sum. VPP needs that cast's role."""
+    merged = original(program, *arguments)
+    for op in program.global_block().ops:
+        if op.has_attr("grad_merge_add") and (cast := op.operand_source(1).get_defining_op()).op_role == -1:
+            cast.op_role = op.op_role
+    return merged
 
 
 def _declare_kernels() -> None:

@@ -14,7 +14,7 @@ import paddle
 from paddle.base import core
 
 from harness.errors import HarnessError
-from harness.paddle.cpu.half import autocast, gradients, kinds, updates
+from harness.paddle.cpu.half import autocast, gradients, kinds, mesh, updates
 from harness.paddle.cpu.half.tensors import (
     HALF,
     cast,
@@ -95,6 +95,7 @@ def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     if _has_half(out := keywords.get("out")) and name not in kinds.AS_THEY_ARE:
         store(_run(name, op, *arguments, **(keywords | {"out": None})), out)
         return out
+    mesh.place_plain_weights((arguments, keywords))
     # Paddle autocasts neither the ops that work in place nor those of a backward pass.
     if autocast.is_on() and not name.endswith("_") and "_grad" not in name:
         arguments, keywords = autocast.cast_inputs(name, arguments, keywords)

@@ -34,6 +34,15 @@ def forget_copy(tensor: Tensor) -> None:
     tensor.__dict__.pop(_COPY, None)
 
 
+def run_backward(original: Any, roots: list[Tensor], given: list[Any], *rest: Any, **keywords: Any) -> Any:
+    """Start at a root's float32 copy, if other ops read it. A recomputed block can have such roots."""
+    roots, given = list(roots), list(given)
+    for at, gradient in enumerate(given):
+        if _COPY in roots[at].__dict__ and gradient is not None and gradient._is_initialized():
+            roots[at], given[at] = roots[at].__dict__[_COPY], _cast(gradient, paddle.float32)
+    return original(roots, given, *rest, **keywords)
+
+
 def set_master_grads(original: Any, weights: list[Tensor]) -> Any:
     """Paddle calls this after each backward pass, to turn the weights' gradients into float32."""
     for weight in weights:

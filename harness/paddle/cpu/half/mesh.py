@@ -5,9 +5,10 @@ from typing import Any
 
 import paddle
 from paddle.base import core
+from paddle.base.framework import EagerParamBase
 
-from harness.paddle.cpu.half import autocast
-from harness.paddle.cpu.half.tensors import HALF, cast, cast_all
+from harness.paddle.cpu.half import autocast, gradients
+from harness.paddle.cpu.half.tensors import HALF, cast, cast_all, float_tensors
 from harness.paddle.cpu.process_group import Tensor
 from harness.patching import around
 
@@ -16,8 +17,19 @@ Op = Callable[..., Any]
 
 def install() -> None:
     around(core, "reshard")(_reshard)
+    around(core.eager, "run_backward")(gradients.run_backward)
     around(paddle.Tensor, "__init__")(_distribute)
     around(paddle.nn.Layer, "_transform")(_convert_weight)
+
+
+def place_plain_weights(inputs: Any) -> None:
+    """Paddle puts an op's plain inputs on the mesh of the others, in place. A cast would go there instead."""
+    tensors = float_tensors(inputs)
+    if (placed := next((tensor for tensor in tensors if tensor.is_dist()), None)) is not None:
+        for weight in tensors:
+            if isinstance(weight, EagerParamBase) and weight.dtype in HALF and not weight.is_dist():
+                mesh = placed.process_mesh
+                weight._to_dist_([paddle.distributed.Replicate()] * mesh.ndim, mesh)
 
 
 def _distribute(construct: Op, tensor: Tensor, *arguments: Any, **keywords: Any) -> None:
