@@ -21,6 +21,7 @@ from harness.paddle.model.topology import locate
 from harness.paddle.recorder import eager_taps, static_taps
 from harness.paddle.recorder.dropout import DropoutTaps
 from harness.paddle.recorder.flat import FlatTensors
+from harness.paddle.recorder.fused_weights import FusedWeights
 from harness.paddle.recorder.layer_taps import LayerTaps
 from harness.paddle.recorder.observer import LayoutObserver
 from harness.paddle.recorder.scaling import ScalerTaps
@@ -59,6 +60,7 @@ class Recorder:
         self._norms: list[Any] = []
         self._engine: Any = None
         self._optimizers = optimizers
+        self._fused = FusedWeights(None)
         self._compiled_masters: dict[str, str] = {}
         self._model = unwrapped(model)
         self._layers = LayerTaps(rank, self._model) if rank.probe.layers else None
@@ -81,10 +83,13 @@ class Recorder:
             compile_program(engine, mode)
             if mode == "train":
                 self._engine = engine
-                self._weights = {w.parameter.name: w for w in static_taps.compiled_weights(engine, model)}
+                self._fused = FusedWeights(engine.fused_ffn_qkv)
+                weights = static_taps.compiled_weights(engine, model, self._fused.holder)
+                self._weights = {weight.parameter.name: weight for weight in weights}
                 self._compiled_masters = static_taps.master_names(engine)
                 self._scaler.tap_compiled(engine)
-                self.collectives = static_taps.install(engine, self._take_gradient, self._take_norm)
+                take_gradient = self._fused.by_part(self._take_gradient)
+                self.collectives = static_taps.install(engine, take_gradient, self._take_norm)
                 if self._layers:
                     self._layers.tap_compiled(engine)
 
@@ -196,15 +201,15 @@ class Recorder:
     def _value(self, weight: Weight) -> Any:
         if self._engine is None:
             return local(weight.parameter)
-        return _in_scope(weight.parameter.name)
+        name = weight.parameter.name
+        return self._fused.part(name, _in_scope(self._fused.holder(name)))
 
     def _master(self, weight: Weight) -> tuple[Region, Any] | None:
         """The part of a master weight that this rank has just been given the gradient of."""
         name, (region, _) = weight.parameter.name, self._gradients[weight.name]
         if self._engine is not None:
-            return (
-                (region, _in_scope(self._compiled_masters[name])) if name in self._compiled_masters else None
-            )
+            stored = self._compiled_masters.get(self._fused.holder(name))
+            return (region, self._fused.part(name, _in_scope(stored))) if stored else None
         segment = self._flat.segments.get(name)
         if (
             master := eager_taps.master_weight(self._optimizers, segment.holder if segment else name)

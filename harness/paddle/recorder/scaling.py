@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.distributed.auto_parallel.api import _ShardOptimizer
 
 from harness.errors import HarnessError
 from harness.paddle.compiled import programs
@@ -36,7 +37,8 @@ class ScalerTaps:
                 self._see_overflow(value)
                 self._require_agreement()
 
-        for optimizer_class in {type(eager_taps.innermost(optimizer)) for optimizer in optimizers}:
+        # `shard_optimizer`'s wrapper has the method from its base class, and never calls the inner one's.
+        for optimizer_class in {_ShardOptimizer, *(type(eager_taps.innermost(each)) for each in optimizers)}:
             around(optimizer_class, "_set_auxiliary_var")(tell_optimizer)
 
     def tap_compiled(self, engine: Any) -> None:

@@ -31,15 +31,17 @@ def install(engine: Any, take_gradient: GradientTap, take_norm: NormTap) -> Coun
     return collectives
 
 
-def compiled_weights(engine: Any, model: Any) -> list[Weight]:
+def compiled_weights(engine: Any, model: Any, holder: Callable[[str], str]) -> list[Weight]:
     """The weights that this rank holds in the compiled program. Virtual stages move layers between ranks."""
     placed = {weight.name: weight for weight in place_weights(model)}
     weights = []
     for name, parameter in parameter_names(unwrapped(model)).items():
-        mesh, _ = engine.program_helper._all_params_dist_attr.get(parameter.name, (None, None))
+        mesh, _ = engine.program_helper._all_params_dist_attr.get(holder(parameter.name), (None, None))
+        if mesh is not None and paddle.distributed.get_rank() not in mesh.process_ids:
+            continue
         if mesh is None or not parameter.is_dist():
             weights += [placed[name]] if name in placed else []
-        elif paddle.distributed.get_rank() in mesh.process_ids:
+        else:
             weights.append(Weight(name, parameter, mesh_region(parameter, mesh)))
     return weights
 
