@@ -28,7 +28,7 @@ def train(rank: Rank, family: str, recipe: Recipe, documents: str = "", switches
     `switches` is the Trainer's ``tensor_parallel_config``.
     """
     options = TrainingArguments(**arguments(rank, recipe, tensor_parallel_config=switches))
-    config = model_config(getattr(transformers, f"{family}Config"), rank, _installed(recipe))
+    config = model_config(getattr(transformers, f"{family}Config"), rank, installed(recipe))
     model = getattr(transformers, f"{family}ForCausalLM{'Pipe' * (rank.layout.pp > 1)}")(config)
     seed_weights(rank, model, precision=recipe.precision)
 
@@ -39,10 +39,10 @@ def train(rank: Rank, family: str, recipe: Recipe, documents: str = "", switches
 
 
 def auto_parallel(rank: Rank, job: str, recipe: Recipe, *more: Any) -> Any:
-    return getattr(auto_llama, job)(rank, _installed(recipe), *more)
+    return getattr(auto_llama, job)(rank, installed(recipe), *more)
 
 
-def _installed(recipe: Recipe) -> Recipe:
+def installed(recipe: Recipe) -> Recipe:
     absent = [
         flag for flag, module in _EXTENSIONS.items() if recipe.config.get(flag) and not find_spec(module)
     ]

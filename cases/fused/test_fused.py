@@ -8,6 +8,7 @@ from harness import known_bug
 
 from ..recipe import MASTER_GRADIENTS, Recipe
 from ..remote import Jobs
+from .checks import assert_stood_in
 
 pytestmark = pytest.mark.multigpu
 jobs = Jobs(__package__, "jobs")
@@ -25,12 +26,6 @@ ADD_GRADIENTS = (
 
 def fused(recipe, flags="use_flash_attention use_fused_rope use_fused_rms_norm"):
     return replace(recipe, config={**recipe.config, **dict.fromkeys(flags.split(), True)})
-
-
-def assert_stood_in(result, *kernels):
-    """PaddleNLP turns a kernel that it cannot find off with only a warning. CPU ranks list those that ran."""
-    if result.trace.ranks[0].device == "cpu":
-        assert {f"stand-in: {kernel}" for kernel in kernels} <= set(result.trace.facts["changes"])
 
 
 def assert_llama_kernels(result, recipe, *more):

@@ -70,7 +70,7 @@ def auto_trainer(rank: Rank, recipe: Recipe, more: Mapping[str, Any], **parts: A
     trainer, recorder = train_on_text(
         rank, recipe, AutoTrainer, model=model, criterion=criterion, args=options, **parts
     )
-    return _evidence(recorder) | _compiled(trainer.model_wrapped._engine)
+    return _evidence(recorder) | compiled_evidence(trainer.model_wrapped._engine)
 
 
 def auto_trainer_on_one_epoch(rank: Rank, recipe: Recipe) -> None:
@@ -113,7 +113,7 @@ def _evidence(recorder: Any) -> dict[str, Any]:
     return {"collectives": dict(recorder.collectives), "split_weights": recorder.split_weights}
 
 
-def _compiled(engine: Any) -> dict[str, Any]:
+def compiled_evidence(engine: Any) -> dict[str, Any]:
     """The executor's jobs in the order that it runs them, and the ops that its backward pass runs again."""
     plan = engine._job_plan
     jobs = [job.type() for job in plan.job_list()] if plan else []
