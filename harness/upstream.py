@@ -59,6 +59,12 @@ BUGS = {
         r"Too many indices \(1\).*in kto_logps",
         "gathers the tokens before KTO's fused head, where stock PaddleNLP crashes",
     ),
+    "B8": Bug(
+        "KTO's logged counts and rewards depend on the layout",
+        r"first: +(evaluated eval_)?(count|rewards|logps)/",
+        "leaves KTO's counts, rewards and log-probabilities out of its logs",
+        lambda layout: layout.batch_shards * layout.pp > 1,
+    ),
     "B9": Bug(
         "the MoE gate crashes, and leaks a gradient through its mask",
         r"in _priority.*x: int64, y: int32",
@@ -98,7 +104,7 @@ BUGS = {
     ),
     "B23": Bug(
         "under dp, a mean of means stands for the token mean",
-        _FORWARD,
+        r"first: +(\S*loss|kl|grad) ",
         "has one card read the ranks' micro-batches one by one",
         lambda layout: layout.batch_shards > 1,
         overcorrects=True,
@@ -136,6 +142,17 @@ BUGS = {
         "distributed_dataloader crashes",
         r"'>=' not supported between .*'NoneType'.*dist_dataloader\.py",
         "passes DistDataLoader's arguments by keyword",
+    ),
+    "B37": Bug(
+        "PaddleFormers' checkpoint hangs under dp with tp, pp or sharding",
+        r"different order.*all_gather\S+ on [^\n]*flex_checkpoint/[^\n]*paddleformers/trainer/trainer\.py",
+    ),
+    "B38": Bug("PaddleFormers cannot evaluate LoRA without paddlefleet", "name 'GPTModel' is not defined"),
+    "B39": Bug(
+        "sp's hooks, registered by both a script and its Trainer, sum a gradient twice",
+        r"first: +grad .*times the baseline",
+        "registers sp's hooks once",
+        lambda layout: layout.sp,
     ),
     "B40": Bug(
         "on one card and under plain dp, the Trainer never unscales float16's master gradients",
@@ -189,6 +206,47 @@ BUGS = {
         r"first: +grad_norm ",
         "sums the clipping norm over tp and pp, and not over sep",
         lambda layout: layout.tp > 1 < layout.sep * layout.cp,
+    ),
+    "B62": Bug(
+        "fused RMS norm, and KTO's and DPO's pipelines, read config fields that do not exist",
+        "'LlamaConfig' object has no attribute '(use_fast_layer_norm|use_sparse_head_and_loss_fn)'",
+        "adds the missing fields to the config",
+    ),
+    "B63": Bug(
+        "the overlapped all-reduce of tp crashes under autocast at O1",
+        r"GradNodePyLayer_InnerOverlapLinear.*matmul got paddle\.b?float16 and paddle\.float32",
+    ),
+    "B64": Bug(
+        "Topology's ranks are NumPy integers, which random.seed refuses",
+        r"The only supported seed types.*random\.seed\(random_seed\)",
+        "makes the ranks' seeds plain integers",
+    ),
+    "B65": Bug(
+        "the KTO and DPO scripts give a pipeline the pretraining loss",
+        r"'tuple' object has no attribute 'unsqueeze'.*(kto|dpo)_trainer\.py",
+        "gives the policy's and the reference's pipelines the Trainer's loss",
+    ),
+    "B66": Bug(
+        "PaddleFormers' auto-parallel workflow reads an argument that does not exist",
+        "'ModelArguments' object has no attribute 'num_hidden_layers'",
+    ),
+    "B67": Bug(
+        "Llama's pipeline takes an integer padding mask for position ids",
+        r"first: +(loss|grad) ",
+        "gives a pipeline its padding mask as booleans",
+        lambda layout: layout.pp > 1,
+    ),
+    "B68": Bug(
+        "DPO's pipeline drops the flash mask and ignore_eos_token",
+        r"first: +(loss|grad) ",
+        "hands the flash mask and ignore_eos_token to DPO's pipeline",
+        lambda layout: layout.pp > 1,
+    ),
+    "B69": Bug(
+        "Llama's flash attention attends to padding",
+        r"first: +(loss|grad) ",
+        "has flash attention read the padding mask",
+        lambda layout: layout.sp or layout.pp > 1,
     ),
     "B70": Bug(
         "Mixtral's and Jamba's experts crash on the indexes that paddle.where gives",

@@ -7,6 +7,7 @@ from harness.paddle.workarounds import (  # noqa: F401
     gradient_merge,
     preference,
     registry,
+    stock_configs,
     training,
     weight_names,
     whole_run,
