@@ -306,9 +306,9 @@ BUGS = {
         "gathers T5's logits",
     ),
     "B82": Bug(
-        "T5's position bias and GPT-OSS's sinks are split over tp and not marked so",
-        r"first: .*(relative_attention_bias\.weight|sinks) has shape",
-        "marks the position bias or the sinks as split",
+        "T5's position bias is split over tp and not marked so",
+        r"first: .*relative_attention_bias\.weight has shape",
+        "marks T5's position bias as split",
         lambda layout: layout.tp > 1,
     ),
     "B84": Bug(

@@ -105,7 +105,6 @@ def _load(rank: Rank, model: Model, folder: Path, run: Run) -> Any:
     loaded = chosen.from_pretrained(
         str(folder / run.files), config=_laid_out(rank, model, run), dtype="float32"
     )
-
     adapter = model.recipe.config.get("adapter")
     return adapters.load(loaded, adapter, folder / "adapter") if adapter else loaded
 

@@ -60,7 +60,7 @@ FAMILIES = (
         "Gemma3ForCausalLM",
         FULL_ATTENTION,
         # Its head always gathers its logits, and its loss refuses those unless it is told.
-        [Run("tp2-sp", "gathered", {"tensor_parallel_output": False}), Run("pp2")],
+        [Run("tp2-sp", "gathered", {"tensor_parallel_output": False}, bug=marks.FFN_ORDER), Run("pp2")],
     ),
     _family(
         "gpt_oss",
