@@ -13,6 +13,16 @@ HALF = ["--bf16", 1, "--fp16_opt_level", "O2"]
 EVALUATING = ("train_dataset=Corpus(config))", "train_dataset=Corpus(config), eval_dataset=Corpus(config))")
 #: Every second row has fewer labels.
 UNEVEN = ("self.rows[index, 1:]}", "np.where(np.arange(6) >= index % 2 * 4, self.rows[index, 1:], -100)}")
+AUTO_IMPORTS = """\
+from paddlenlp.trainer import AutoTrainingArguments as TrainingArguments
+from paddlenlp.trainer.auto_trainer import AutoTrainer as Trainer
+from paddlenlp.transformers import LlamaForCausalLMNet as LlamaForCausalLM, LlamaPretrainingCriterionNet
+"""
+PLANNED = [
+    ("@dataclass\n", f"{AUTO_IMPORTS}\n@dataclass\n"),
+    ("args=args,", "args=args, criterion=LlamaPretrainingCriterionNet(config),"),
+]
+WITH_A_PLAN = ("--enable_auto_parallel", 1, "--use_intermediate_api", 1)
 
 
 @pytest.fixture
@@ -38,16 +48,7 @@ def test_only_a_pipeline_that_the_layout_adds_gets_flags(launch, script, flags, 
 
 
 def test_a_model_with_a_plan_has_a_baseline(parity, script):
-    imports = """\
-from paddlenlp.trainer import AutoTrainingArguments as TrainingArguments
-from paddlenlp.trainer.auto_trainer import AutoTrainer as Trainer
-from paddlenlp.transformers import LlamaForCausalLMNet as LlamaForCausalLM, LlamaPretrainingCriterionNet
-"""
-    edits = [
-        ("@dataclass\n", f"{imports}\n@dataclass\n"),
-        ("args=args,", "args=args, criterion=LlamaPretrainingCriterionNet(config),"),
-    ]
-    result = parity(script("--enable_auto_parallel", 1, "--use_intermediate_api", 1, edits=edits), "tp2")
+    result = parity(script(*WITH_A_PLAN, edits=PLANNED), "tp2")
     assert result.tensor("grad lm_head.weight").any()
 
 
@@ -108,3 +109,11 @@ def test_the_cache_of_a_json_data_set_ends_with_the_job(launch, script, tmp_path
     assert Path(rows.data.cache_files[0]["filename"]).is_relative_to(Path(args.output_dir).parent)
 """
     launch(script(edits=[("    config = ", f"{load}    config = ")]), "dp2")
+
+
+def test_a_compiled_program_runs_without_tensor_fusion(launch, script, request):
+    edits = [*PLANNED, ("trainer.save_model()", "pass")]
+    flags = (*WITH_A_PLAN, "--sharding_parallel_config", "enable_tensor_fusion")
+    launch(script(*flags, edits=edits), "sharding2-pir")
+    override = "override: sharding_parallel_config='' (was 'enable_tensor_fusion')"
+    assert override in changes_of(request.node.stash[CASE].jobs)

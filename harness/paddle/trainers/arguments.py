@@ -56,6 +56,9 @@ def lay_out_arguments(rank: Rank, package: Any, batch_size: int | None, run: dic
         if layout.world_size == 1 and _is_formers(arguments):
             fixed["enable_auto_parallel"] = False
         _override(arguments, _pipeline_flags(layout, arguments) | _visible_updates(arguments))
+        if layout.pir and layout.sharding > 1 and (flags := arguments.sharding_parallel_config):
+            # A compiled update of a fused buffer cannot be recorded weight by weight.
+            _override(arguments, {"sharding_parallel_config": flags.replace("enable_tensor_fusion", "")})
         _override(arguments, _ONE_CARD | options | fixed | run)
         check(arguments)
 
