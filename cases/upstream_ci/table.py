@@ -60,6 +60,11 @@ SHARDED_VPP = Twin(
     OVERLAPS | FUSED_ADD,
     workarounds="B20",
 )
+SPLIT_VPP = replace(
+    SHARDED_VPP,
+    upstream=f"{SHARDED_VPP.upstream}-VPP3_split_bw",
+    switches=OVERLAPS | FUSED_ADD | SPLIT_BACKWARD,
+)
 FUSING_PASS = Twin(
     "llama_pir_auto_fuse_ffn_attention_qkv_MP2",
     "tp2-pir",
@@ -85,14 +90,9 @@ TWINS = (
     Twin("llama_dygraph_auto_bs8_fp32_DP2-MP2", "dp2-tp2", CLIPPED),
     Twin("llama_dygraph_auto_bs8_fp32_DP2-MP2-PP2", "dp2-tp2-pp2", CLIPPED),
     Twin("llama_dygraph_auto_bs8_fp16_DP2-MP2-PP2", "dp2-tp2-pp2", LLAMA_FLOAT16, workarounds="B40"),
-    replace(
-        SHARDED_VPP,
-        upstream=f"{SHARDED_VPP.upstream}-VPP3_split_bw",
-        switches=OVERLAPS | FUSED_ADD | SPLIT_BACKWARD,
-        bug=NO_MAIN_GRAD,
-    ),
+    replace(SPLIT_VPP, bug=NO_MAIN_GRAD),
+    replace(SPLIT_VPP, layout="pp4-vpp3-sharding2-stage1-pir"),
     replace(SHARDED_VPP, bug=NO_MAIN_GRAD),
-    replace(SHARDED_VPP, layout="pp2-vpp3-sharding2-stage1-pir"),
     *_eager_and_compiled(
         Twin("llama_align_dygraph_dy2st_auto_bs2_bf16_DP2-MP1-PP1", "dp2", LLAMA_DP, "use_fused_rms_norm")
     ),

@@ -6,9 +6,17 @@ runs as it does on a GPU. Being ordinary ops, they get their gradients and their
 eagerly and in a compiled program.
 """
 
-from harness.paddle.cpu.fused import attention, fusing_passes, linear, model_device, norms, rope
+from harness.paddle.cpu.fused import (
+    attention,
+    fusing_passes,
+    linear,
+    model_device,
+    norms,
+    rope,
+    split_backward,
+)
 
 
 def install() -> None:
-    for part in (attention, fusing_passes, linear, model_device, norms, rope):
+    for part in (attention, fusing_passes, linear, model_device, norms, rope, split_backward):
         part.install()

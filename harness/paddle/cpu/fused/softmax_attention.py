@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import paddle
 import paddle.nn.functional as F
 
+from harness.paddle.cpu.fused.split_backward import kernel_matmul
 from harness.paddle.cpu.fused.stand_in import agree, constant, dtype_name, repeated, require, rounded, widened
 from harness.paddle.cpu.process_group import Tensor
 
@@ -36,7 +37,7 @@ class SoftmaxAttention:
         weights = weights / (total + blind)
         if dropout:
             weights = F.dropout(weights, dropout)
-        out = paddle.matmul(weights, self._per_query_head(self.v)).transpose(_HEADS_FIRST)
+        out = kernel_matmul(weights, self._per_query_head(self.v)).transpose(_HEADS_FIRST)
         log_sum = peak + paddle.log(constant(total) + blind) - paddle.log(1 - blind)
         return rounded(out, self.q), constant(weights), log_sum.squeeze(-1)
 
@@ -63,7 +64,7 @@ class SoftmaxAttention:
 
     def _scores(self) -> Tensor:
         q, k = self._per_query_head(self.q), self._per_query_head(self.k)
-        scores = paddle.matmul(q, k, transpose_y=True) * self._scale()
+        scores = kernel_matmul(q, k, transpose_y=True) * self._scale()
         if self.bias is not None:
             scores = scores + widened(self.bias)
         if self.hidden is not None:
