@@ -1,0 +1,1 @@
+"""The Trainer's parallel switches, recompute, accumulation, clipping, fused weights and LoRA, in pairs."""
