@@ -161,6 +161,12 @@ BUGS = {
         lambda layout: layout.world_size > 1,
         tensor="loss_scale",
     ),
+    "B45": Bug(
+        "Paddle's fused row-parallel linear multiplies its bias's gradient by tp, under sp",
+        r"first: +grad \S*\.bias ",
+        "does not sum that bias's gradient over tp",
+        lambda layout: layout.sp,
+    ),
     "B51": Bug(
         "AutoTrainer.save_model writes no weights once the model is compiled",
         r"first: +saved \S+ of .* is in none of the files",
@@ -187,12 +193,6 @@ BUGS = {
         r"first: +weight \S*norm\S* ",
         "keeps weight decay off a pipeline's final norm",
         lambda layout: layout.pp > 1,
-    ),
-    "B45": Bug(
-        "Paddle's fused row-parallel linear multiplies its bias's gradient by tp, under sp",
-        r"first: +grad \S*\.bias ",
-        "does not sum that bias's gradient over tp",
-        lambda layout: layout.sp,
     ),
     "B60": Bug(
         "segment parallelism exchanges the wrong tensors",
@@ -344,8 +344,24 @@ BUGS = {
         "decays a slice as it would decay its weight",
         lambda layout: layout.stage == 3,
     ),
+    "B102": Bug(
+        "fuse_sequence_parallel_allreduce crashes",
+        r"GradNodePyLayer_(ReduceScatter|AllGather)Op:Get backward function failed",
+    ),
     "B103": Bug(
         "sharding's fused buffers crash on frozen weights", r"param must be trainable|assert param_num == len"
+    ),
+    "B104": Bug(
+        "enable_sp_async_reduce_scatter crashes on frozen weights",
+        "SPInnerOverlapLinear's backward function should return None",
+    ),
+    "B111": Bug(
+        "AutoTrainer cannot resume the plain Trainer's checkpoint",
+        r"KeyError: LocalTensorIndex.*ckpt_converter\.py",
+    ),
+    "B112": Bug(
+        "compiled sharding stage 2 crashes with master gradients",
+        r"no attribute 'main_grad'.*in _finish_update",
     ),
 }
 
