@@ -31,7 +31,7 @@ _FORWARD = r"first: +(\S*loss|kl) "
 BUGS = {
     "B1": Bug(
         "one card does not clamp KTO's KL at 0",
-        _FORWARD,
+        r"first: +(evaluated )?\S*(loss|kl) ",
         "clamps KTO's KL at 0 on one card",
         lambda layout: layout.world_size > 1,
     ),
