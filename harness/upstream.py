@@ -355,6 +355,12 @@ BUGS = {
         "enable_sp_async_reduce_scatter crashes on frozen weights",
         "SPInnerOverlapLinear's backward function should return None",
     ),
+    "B106": Bug(
+        "evaluation keeps one rank's share of a stream that has a length",
+        r"first: +evaluated ",
+        "has evaluation count the stream's rows, and not one rank's",
+        lambda layout: layout.batch_shards > 1,
+    ),
     "B111": Bug(
         "AutoTrainer cannot resume the plain Trainer's checkpoint",
         r"KeyError: LocalTensorIndex.*ckpt_converter\.py",

@@ -65,9 +65,7 @@ def train(rank: Rank, model: Model, folder: Path, run: Run) -> int:
         return trainer
 
     trainer, _ = train_on_text(rank, model.recipe, loaded_trainer, train_dataset=Rows(_samples(rank, model)))
-    # The check of saved weights knows neither a prefix's names nor flex checkpoints' order of a fused ffn.
-    prefix = adapters.is_prefix(model.recipe.config.get("adapter", {}))
-    if run.api == "fleet" and model.package == "paddlenlp" and not prefix:
+    if run.api == "fleet":
         trainer.save_model(merge_tensor_parallel=True)
     return len(calls)
 
@@ -110,9 +108,7 @@ def _load(rank: Rank, model: Model, folder: Path, run: Run) -> Any:
 
 
 def _for_flex_checkpoint(rank: Rank, folder: Path) -> Path:
-    """Loading rewrites a file in the checkpoint, so each rank gets a copy. It also moves tensors to a GPU."""
-    if rank.device == "cpu":
-        paddle.Tensor.cuda = lambda tensor, *_, **__: tensor
+    """Loading rewrites a file in the checkpoint, so each rank gets a copy."""
     return shutil.copytree(folder, rank.scratch / f"checkpoint-of-rank-{rank.index}")
 
 

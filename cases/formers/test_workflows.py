@@ -62,10 +62,12 @@ def workflow(assets, tmp_path):
     ("stage", "layout", "workarounds"),
     [
         ("SFT", "tp2-sp", ""),
-        ("SFT", "sharding2", "B23"),
+        ("SFT", "sharding2", "B23,B106"),
         ("SFT", "pp2", ""),
         ("PT", "tp2", ""),
+        ("PT", "sharding2-stage2", "B23,B106"),
         ("DPO", "tp2", ""),
+        pytest.param("PT", "sharding2", "B23", marks=known_bug("B106", symptom=r"first: +evaluated eval_")),
         pytest.param("PT", "dp2-tp2", "", marks=known_bug("B37", symptom=SAVES_ALONE)),
     ],
 )
@@ -74,12 +76,9 @@ def test_workflow(parity, workflow, stage, layout, workarounds):
     check_whole_run(result)
 
 
-@pytest.mark.parametrize(
-    ("stage", "layout", "workarounds"), [("PT", "sharding2-stage2", "B23"), ("DPO", "pp2", "")]
-)
-def test_training_alone(parity, workflow, stage, layout, workarounds):
-    """Under these layouts one evaluation metric differs from one card's, for an unknown cause."""
-    parity(workflow(stage, **NO_EVALUATION), layout, workarounds=workarounds)
+def test_training_alone(parity, workflow):
+    """In a pipeline, DPO's evaluated log-probabilities differ from one card's, for an unknown cause."""
+    parity(workflow("DPO", **NO_EVALUATION), "pp2")
 
 
 def test_lora(parity, workflow):

@@ -24,6 +24,8 @@ def what_is_lost(held: Array, region: Region, tp: int, saved: Sequence[SavedTens
     own = [tensor for tensor in saved if tensor.tp is None or tensor.tp == tp]
     if blocks := [tensor for tensor in own if tensor.offset is not None]:
         own = [SavedTensor(blocks[0].file, _joined(blocks, region.shape))]
+        if _holds_as_one_run(own[0].values, held, region, tp):
+            return None
     for tensor in own:
         whole = tensor.values.shape == region.shape
         if not whole and (tensor.tp is None or tensor.values.shape != held.shape):
@@ -32,6 +34,14 @@ def what_is_lost(held: Array, region: Region, tp: int, saved: Sequence[SavedTens
         if not np.array_equal(found, held, equal_nan=True):
             return f"is not what {tensor.file} holds: {_difference(held, found)}"
     return None if own else "is in none of the files"
+
+
+def _holds_as_one_run(whole: Array, held: Array, region: Region, tp: int) -> bool:
+    """A flex checkpoint puts the ranks' shares of a fused weight side by side, and sorts them as it loads."""
+    for axis, positions in enumerate(region.index or ()):
+        if not isinstance(positions, slice):
+            return np.array_equal(whole.take(np.arange(len(positions)) + tp * len(positions), axis), held)
+    return False
 
 
 def _joined(blocks: Sequence[SavedTensor], shape: tuple[int, ...]) -> Array:

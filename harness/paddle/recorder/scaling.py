@@ -39,7 +39,8 @@ class ScalerTaps:
 
         # `shard_optimizer`'s wrapper has the method from its base class, and never calls the inner one's.
         for optimizer_class in {_ShardOptimizer, *(type(eager_taps.innermost(each)) for each in optimizers)}:
-            around(optimizer_class, "_set_auxiliary_var")(tell_optimizer)
+            if issubclass(optimizer_class, paddle.optimizer.Optimizer):
+                around(optimizer_class, "_set_auxiliary_var")(tell_optimizer)
 
     def tap_compiled(self, engine: Any) -> None:
         for program in programs.final_programs(engine, "train"):

@@ -139,7 +139,8 @@ def _compare(rank: Rank, model: Any, folder: Path, expected: _Expected) -> None:
         return
     keys: dict[int, list[str]] = {}
     for key, value in unwrapped(model).state_dict().items():
-        keys.setdefault(id(value), []).append(key)
+        # Prefix tuning saves its encoder as if that were the model.
+        keys.setdefault(id(value), []).append(key.removeprefix("prefix_encoder."))
     lost = {}
     for weight, values in expected.weights:
         # A tied weight may be saved under any of its names.

@@ -39,6 +39,24 @@ def _evaluate_whole_batches(fix: Application, module: Any) -> None:
     around(module.Trainer, "get_test_dataloader")(without_the_rest)
 
 
+@workaround("B106", "paddlenlp.trainer.trainer", "paddleformers.trainer.trainer")
+def _count_the_whole_stream(fix: Application, module: Any) -> None:
+    """Without a length, the Trainer asks the shard how many rows all the ranks have read."""
+
+    @around(module.Trainer, "evaluation_loop")
+    def evaluate(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        has_length = module.has_length
+
+        def unless_a_shard(data: Any) -> bool:
+            if isinstance(data, module.IterableDatasetShard) and data.num_processes > 1 and has_length(data):
+                fix.note()
+                return False
+            return bool(has_length(data))
+
+        with replaced(module, "has_length", unless_a_shard):
+            return original(*arguments, **keywords)
+
+
 @workaround("B55", "paddle")
 def _flatten_what_is_loaded(fix: Application, _: Any) -> None:
     @around(dist, "load_state_dict")
