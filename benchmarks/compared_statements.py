@@ -4,7 +4,8 @@ A statement is parallel, and counts as compared, by the gate's own rules. As the
 or log, and those under a condition that no CPU rank meets, are left out.
 
 It runs the gate on a copy of the installed package, once for each folder of cases, and keeps what ran in
-OUTPUT. A folder that is there is not run again, unless --only names it.
+OUTPUT. A folder that is there is not run again, unless --only names it. OUTPUT/FOLDER.json lists the passing
+`comparisons`, each with its `case`, `layout` and `seconds`, and the lines of its `ranks` and `baselines`.
 
 python benchmarks/compared_statements.py OUTPUT [--only FOLDER ...] [--gaps 15] [--show FILE]
 """
@@ -51,20 +52,31 @@ def run_folder(checkout, files, folder, output):
     runs = plan_runs(checkout, [folder], settings)
     target = Target.of(checkout, [PACKAGE], None, files)
     evidence = gather(target, runs, settings, output / folder, Shard(), (), ())
-    passing = [job for job in evidence.jobs if job.compared]
-    sides = {"ranks": [job.lines for job in passing], "baselines": [job.baseline_lines for job in passing]}
-    found = {
-        side: {path: sorted(ran.numbers()) for path, ran in as_executed(*lines).items()}
-        for side, lines in sides.items()
-    }
-    found["outcomes"] = Counter(case.outcome for case in evidence.results.cases)
-    (output / f"{folder}.json").write_text(json.dumps(found))
+    seconds = {case.id: case.seconds for case in evidence.results.cases}
+    comparisons = [
+        {
+            "case": job.case,
+            "layout": job.layout,
+            "seconds": seconds[job.case],
+            "ranks": line_numbers(job.lines),
+            "baselines": line_numbers(job.baseline_lines),
+        }
+        for job in evidence.jobs
+        if job.compared
+    ]
+    outcomes = Counter(case.outcome for case in evidence.results.cases)
+    (output / f"{folder}.json").write_text(json.dumps({"comparisons": comparisons, "outcomes": outcomes}))
+
+
+def line_numbers(encoded):
+    return {path: sorted(ran.numbers()) for path, ran in as_executed(encoded).items()}
 
 
 def compared(proofs, runs):
     """Only a baseline can take the branch for a world of one rank."""
+    comparisons = [each for run in runs for each in run["comparisons"]]
     ranks, baselines = (
-        {(path, line) for run in runs for path, lines in run[side].items() for line in lines}
+        {(path, line) for each in comparisons for path, lines in each[side].items() for line in lines}
         for side in ("ranks", "baselines")
     )
     return {
