@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static import origin_info, program_translator, utils
+from paddle.jit.dy2static import convert_call_func, origin_info, program_translator, utils
 from paddle.utils import gast
 
 from harness.errors import HarnessError
@@ -30,7 +30,14 @@ _OPTIMISING = "FLAGS_optim_transformation"
 def install() -> None:
     _rewriter_digest()
     around(program_translator.FunctionCache, "_convert")(_convert)
+    around(convert_call_func, "convert_to_static")(_unbound)
     line_marks.install()
+
+
+def _unbound(original: Any, function: Any) -> Any:
+    """Paddle hands back a patched method still bound, as it counts as rewritten, and then binds it again."""
+    converted = original(function)
+    return converted.__func__ if inspect.ismethod(converted) else converted
 
 
 def _convert(original: Any, cache: Any, function: Any) -> Any:

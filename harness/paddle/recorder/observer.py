@@ -101,7 +101,9 @@ class LayoutObserver:
     def _digest(self, values: Any) -> None:
         for value in () if self._verified else paddle.utils.flatten(values):
             if isinstance(value, paddle.Tensor) and value._is_initialized():
-                self._inputs = zlib.crc32(np.array(local(value).get_tensor()).tobytes(), self._inputs or 0)
+                # `get_tensor` points into its tensor, so that needs a name until it has been read.
+                held = local(value)
+                self._inputs = zlib.crc32(np.array(held.get_tensor()).tobytes(), self._inputs or 0)
 
     def _watch_sequence(self) -> None:
         """Fleet splits a sequence by a scatter or a reduce-scatter over tp, and a mesh by a placement."""
