@@ -48,8 +48,9 @@ def copy_package(root):
 def run_folder(checkout, files, folder, output):
     """Store the lines that the folder's passing comparisons ran: on their ranks, and in their baselines."""
     os.chdir(checkout.root)
-    settings = PytestSettings.read(checkout, checkout.head, [folder])
-    runs = plan_runs(checkout, [folder], settings)
+    arguments = ["-m", "not multigpu_known_bug", folder]  # Those fail, so none of their lines count.
+    settings = PytestSettings.read(checkout, checkout.head, arguments)
+    runs = plan_runs(checkout, arguments, settings)
     target = Target.of(checkout, [PACKAGE], None, files)
     evidence = gather(target, runs, settings, output / folder, Shard(), (), ())
     seconds = {case.id: case.seconds for case in evidence.results.cases}
