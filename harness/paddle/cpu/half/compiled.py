@@ -6,7 +6,7 @@ Just before the executor first sees the finished program, `lower` puts casts aro
 
 import ctypes
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core, libpaddle
@@ -24,6 +24,14 @@ Value = Any
 _DTYPE_CODES = {"float16": 10, "bfloat16": 13}
 _NO_ARGUMENTS = (ctypes.c_size_t(0), None) * 3
 _DEFINE_NOTHING = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda key, kernel: None)
+
+
+class _MissingKernels(NamedTuple):
+    """The 16-bit kernels that are missing, of the ops that have a float32 one."""
+
+    #: Each kernel's name and its dtype's code.
+    everywhere: list[tuple[bytes, int]]
+    on_cpu: set[str]
 
 
 def install() -> None:
@@ -53,12 +61,21 @@ def _declare_kernels() -> None:
     So declare the missing ones, without code, for oneDNN, which is never chosen over a CPU kernel.
     """
     register = ctypes.CDLL(libpaddle.__file__).PD_RegisterPhiKernel
+    for name, code in missing_kernels().everywhere:
+        register(name, b"OneDNN", code, 0, *_NO_ARGUMENTS, _DEFINE_NOTHING, None, None)
+
+
+@functools.cache
+def missing_kernels() -> _MissingKernels:
+    missing = _MissingKernels([], set())
     for name, keys in core._get_registered_phi_kernels("all").items():
         dtypes = {key.strip("()").rpartition(" ")[2] for key in keys}
-        for dtype in _DTYPE_CODES.keys() - dtypes if "float32" in dtypes else ():
-            register(
-                name.encode(), b"OneDNN", _DTYPE_CODES[dtype], 0, *_NO_ARGUMENTS, _DEFINE_NOTHING, None, None
-            )
+        on_cpu = {dtype for dtype in dtypes if f"(CPU, Undefined(AnyLayout), {dtype})" in keys}
+        if "float32" in dtypes:
+            missing.everywhere.extend((name.encode(), _DTYPE_CODES[d]) for d in _DTYPE_CODES.keys() - dtypes)
+        if "float32" in on_cpu and _DTYPE_CODES.keys() - on_cpu:
+            missing.on_cpu.add(name)
+    return missing
 
 
 def lower(program: Any) -> None:
@@ -72,20 +89,8 @@ def _computes(op: Any) -> bool:
     name = programs.op_name(op)
     if not op.name().startswith("pd_op.") or op.has_attr("ring_id") or name in kinds.STRUCTURAL:
         return False
-    return name.removesuffix("_grad") not in kinds.AS_THEY_ARE or name in _lacking_on_cpu()
-
-
-@functools.cache
-def _lacking_on_cpu() -> set[str]:
-    """Some ops that only move values have their 16-bit kernels for eager views alone."""
-
-    def has(keys: list[str], dtype: str) -> bool:
-        return f"(CPU, Undefined(AnyLayout), {dtype})" in keys
-
-    kernels = core._get_registered_phi_kernels("all").items()
-    return {
-        name for name, keys in kernels if has(keys, "float32") and not all(has(keys, d) for d in _DTYPE_CODES)
-    }
+    # Some ops that only move values have their 16-bit kernels for eager views alone.
+    return name.removesuffix("_grad") not in kinds.AS_THEY_ARE or name in missing_kernels().on_cpu
 
 
 def _is_half(value: Value) -> bool:

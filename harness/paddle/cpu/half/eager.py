@@ -6,7 +6,6 @@ gradients are rounded once too.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ import paddle
 from paddle.base import core
 
 from harness.errors import HarnessError
-from harness.paddle.cpu.half import autocast, gradients, kinds, mesh, updates
+from harness.paddle.cpu.half import aliases, autocast, gradients, kinds, mesh, updates
 from harness.paddle.cpu.half.tensors import (
     HALF,
     cast,
@@ -26,16 +25,16 @@ from harness.paddle.cpu.half.tensors import (
     store,
 )
 from harness.paddle.cpu.process_group import Tensor
-from harness.patching import around, replace
+from harness.patching import around
 
 Op = Callable[..., Any]
 
 
 def install() -> None:
-    ops = {name: op for name, op in vars(paddle._C_ops).items() if callable(op)}
+    ops = aliases.ops()
     for name in ops:
         around(paddle._C_ops, name)(functools.partial(_run, name))
-    _rebind({id(old): getattr(paddle._C_ops, name) for name, op in ops.items() for old in _unwrapping(op)})
+    aliases.rebind(ops)
     for word, name in kinds.OPERATORS.items():
         for method in {f"__{word}__", f"__r{word}__"} & set(dir(paddle.Tensor)):
             around(paddle.Tensor, method)(functools.partial(_run_operator, name))
@@ -43,20 +42,6 @@ def install() -> None:
     around(paddle.Tensor, "_setitem_dygraph")(_assign_at)
     around(core.eager, "set_master_grads")(gradients.set_master_grads)
     around(paddle._legacy_C_ops, "check_finite_and_unscale")(updates.unscale)
-
-
-def _unwrapping(op: Op) -> list[Op]:
-    return [op, *_unwrapping(op.__wrapped__)] if hasattr(op, "__wrapped__") else [op]
-
-
-def _rebind(wrapped: dict[int, Op]) -> None:
-    """Modules that imported an op by name still hold Paddle's own."""
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith(("paddle.base.libpaddle", "paddle._pir_ops", "harness.")):
-            continue
-        for name, value in list(getattr(module, "__dict__", {}).items()):
-            if id(value) in wrapped:
-                replace(module, name, wrapped[id(value)])
 
 
 def _run_operator(name: str, op: Op, tensor: Tensor, other: Any) -> Any:

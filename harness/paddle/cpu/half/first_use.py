@@ -6,6 +6,7 @@ a 16-bit tensor can first come from. Once on, the backend stays until the rank's
 
 import functools
 import importlib
+import os
 from typing import Any
 
 import paddle
@@ -13,7 +14,7 @@ import wrapt
 from paddle.base.layer_helper_base import LayerHelperBase
 
 from harness import changes
-from harness.paddle.cpu.half import autocast, compiled, eager, mesh
+from harness.paddle.cpu.half import aliases, autocast, compiled, eager, mesh
 from harness.paddle.cpu.half.tensors import HALF, named_dtype
 from harness.paddle.model import products
 from harness.patching import around, replace
@@ -30,6 +31,9 @@ def install() -> None:
     for module in (amp, scaler):
         around(module, "_dygraph_tracer")(lambda tracer: _Tracer(found) if (found := tracer()) else None)
     replace(amp, "_is_custom_device_bfloat16_supported", lambda: True)
+    # A warm server works these out once, for all its ranks.
+    for prepare in (aliases.known, compiled.missing_kernels):
+        os.register_at_fork(before=prepare)
 
     # While a program is built, autocast does not ask about the device.
     @around(amp, "amp_guard")
