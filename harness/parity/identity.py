@@ -67,7 +67,9 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             symbols = (value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars)
-            where = (value.co_filename, value.co_firstlineno)
+            # As bytes, a library's file is not one that the job names, so its folder is not searched.
+            file = value.co_filename
+            where = (os.fsencode(file) if file.startswith(_LIBRARIES) else file, value.co_firstlineno)
             signature = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags)
             body = (value.co_code.hex(), getattr(value, "co_exceptiontable", b"").hex(), value.co_consts)
             return tuple, ((symbols, where, signature, body),)
