@@ -27,6 +27,9 @@ PRELOAD = (
     "paddleformers.trainer.trainer",
     "paddleformers.transformers.llama.modeling",
     "harness.paddle.trainers.scripts",
+    "harness.paddle.workarounds.apply",
+    "paddle.optimizer.fusion_utils",
+    "paddle.distributed.auto_parallel.fully_shard_fusion",
 )
 
 _CPU = {

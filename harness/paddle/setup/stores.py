@@ -11,11 +11,11 @@ import socket
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import paddle.distributed as dist
-import psutil
 from paddle.base import core
 
 from harness.paddle.environment import endpoints
@@ -83,12 +83,17 @@ def _variables(**values: str) -> Iterator[None]:
 
 
 def _confine(port: int) -> None:
-    for server in psutil.Process().net_connections("tcp"):
-        if server.status == psutil.CONN_LISTEN and server.laddr.port == port:
+    """Look at this process's own sockets. Reading the machine's table of connections takes far longer."""
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with suppress(OSError):  # Another thread may have closed it.
+            if not link.is_socket():
+                continue
             # With the flag, Python leaves the socket's mode alone even if the job has set a default timeout.
             kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-            with socket.socket(server.family, kind, fileno=os.dup(server.fd)) as copy:
-                _bind_to_loopback(copy)
+            with socket.socket(type=kind, fileno=os.dup(int(link.name))) as copy:
+                listens = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and copy.family != socket.AF_UNIX and copy.getsockname()[1] == port:
+                    _bind_to_loopback(copy)
 
 
 def _bind_to_loopback(listener: socket.socket) -> None:
