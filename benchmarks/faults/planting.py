@@ -55,7 +55,7 @@ def plant(edit: Edit, copy: Path) -> set[bool]:
     copy.write_text(_edited(Path(original.co_filename).read_text(), original, edit))
     [function.__code__] = (
         code
-        for code in _codes(compile(copy.read_text(), copy, "exec", dont_inherit=True))
+        for code in nested_codes(compile(copy.read_text(), copy, "exec", dont_inherit=True))
         if (code.co_name, code.co_firstlineno) == (original.co_name, original.co_firstlineno)
     )
     return function.__globals__.setdefault("_fault_reached", set())
@@ -84,8 +84,8 @@ def _edited(source: str, function: CodeType, edit: Edit) -> str:
     return "".join(lines)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def nested_codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from nested_codes(constant)

@@ -1,0 +1,102 @@
+"""Drawing mutants from the statements that passing comparisons run, and choosing the cases for each."""
+
+from __future__ import annotations
+
+import json
+import random
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.mutants.operators import Mutant, mutants_of
+from harness.coverage.parallel.package import Package
+from harness.coverage.parallel.statements import Statement
+
+#: The most cases that one mutant runs. One more could only turn a survivor red.
+MAX_CASES = 6
+
+
+@dataclass
+class MappedCase:
+    """A passing case, with what its comparisons ran."""
+
+    id: str
+    seconds: float
+    #: The words of its layouts, such as "tp".
+    words: set[str] = field(default_factory=set)
+    #: By path, the lines of its ranks.
+    lines: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+
+
+@dataclass(frozen=True)
+class Site:
+    mutant: Mutant
+    statement: Statement
+    #: The lines of the function that it is in.
+    function: frozenset[int]
+    #: Whether any baseline runs it.
+    on_one_card: bool
+    reaching: tuple[MappedCase, ...]
+
+
+def read_sites(measured: Path, root: Path) -> list[Site]:
+    """Every mutant of the package in `root`, given the output folder of ``compared_statements.py``."""
+    cases: dict[str, MappedCase] = {}
+    one_card: defaultdict[str, set[int]] = defaultdict(set)
+    for file in sorted(measured.glob("*.json")):
+        for each in json.loads(file.read_text())["comparisons"]:
+            case = cases.setdefault(each["case"], MappedCase(each["case"], each["seconds"]))
+            case.words.update(re.findall("[a-z]+", each["layout"]))
+            for side, found in (("ranks", case.lines), ("baselines", one_card)):
+                for path, lines in each[side].items():
+                    found[path].update(lines)
+
+    package = Package.in_folder(
+        root, [str(file.relative_to(root)) for file in root.glob("paddlenlp/**/*.py")]
+    )
+    sites = []
+    for path in sorted({path for case in cases.values() for path in case.lines}):
+        mutants = mutants_of(path, (root / path).read_text())
+        statements = package.statements(path) if mutants else []
+        by_line = {line: statement for statement in statements for line in statement.lines}
+        for mutant in mutants:
+            if not (statement := by_line.get(mutant.line)) or statement.kind != "code":
+                continue
+            ran = statement.proof
+            reaching = tuple(case for case in cases.values() if ran & case.lines.get(path, set()))
+            if reaching and "cpu" in statement.reachable.devices and package.why_parallel(statement):
+                function = frozenset(n for s in statements if s.owner == statement.owner for n in s.lines)
+                sites.append(Site(mutant, statement, function, bool(ran & one_card[path]), reaching))
+    return sites
+
+
+def draw(sites: list[Site], count: int, seed: int) -> list[Site]:
+    return random.Random(seed).sample(sites, count)
+
+
+def varied_cases(site: Site) -> list[MappedCase]:
+    """Up to `MAX_CASES` of the cases that reach a site, the cheapest first.
+
+    Each next one has the layout words that the statement is about, and adds the most that is new: a layout,
+    a layout word, a folder of cases or a path through the site's function.
+    """
+    traits = {
+        case.id: {
+            *case.words,
+            frozenset(case.words),
+            Path(case.id).parent,
+            frozenset(case.lines[site.mutant.path] & site.function),
+        }
+        for case in site.reaching
+    }
+    left, chosen, seen = list(site.reaching), [], set()
+
+    def promise(case: MappedCase) -> tuple[float, ...]:
+        return len(site.statement.layout_words & case.words), len(traits[case.id] - seen), -case.seconds
+
+    while left and len(chosen) < MAX_CASES:
+        chosen.append(max(left, key=promise))
+        left.remove(chosen[-1])
+        seen |= traits[chosen[-1].id]
+    return sorted(chosen, key=lambda case: case.seconds)
