@@ -45,6 +45,16 @@ class Hook:
         """
         return {}
 
+    def libraries(self) -> tuple[str, ...]:
+        """Installed modules that `warm` ends up importing and that are safe to fork with, as they start no
+        CUDA. Spawned ranks inherit them from a library server. Called in the launching process.
+        """
+        return ()
+
+    def belongs_in_rank(self, package: str) -> bool:
+        """Whether a library server must not load this top-level package."""
+        return False
+
     def warm(self, device: Device) -> None:
         """Do the slow imports: once in a warm server, or in a spawned rank before it has a job."""
 

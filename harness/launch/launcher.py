@@ -146,7 +146,8 @@ class Launcher:
 
     @cached_property
     def _config(self) -> ServerConfig:
-        return ServerConfig(self.device, self.start, serialisation.pack(self._hooks))
+        libraries = [name for hook in self._hooks for name in hook.libraries() if self.start == "spawn"]
+        return ServerConfig(self.device, self.start, serialisation.pack(self._hooks), tuple(libraries))
 
     def _candidates(self, world_size: int) -> dict[str, str]:
         """The devices that a job may lease, each with the queue that it waits in."""

@@ -36,6 +36,8 @@ class ServerConfig:
     start: Start
     #: Pickled, so that the imports which unpickling triggers are part of the preloading.
     hooks: bytes
+    #: The modules that spawned ranks inherit from a library server.
+    libraries: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,13 @@ class Declined:
 
     #: A file was edited, so this server suits no later job either.
     permanently: bool = False
+
+
+@dataclass(frozen=True)
+class NeedsInterpreter:
+    """From a rank that a library server forked: its imports may differ from those of a new interpreter."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,8 @@ class StartRank:
     #: The rank's own variables that must be in place before its imports.
     early: dict[str, str]
     fresh: bool = False
+    #: False once a rank has answered `NeedsInterpreter`.
+    may_fork: bool = True
 
 
 @dataclass(frozen=True)

@@ -111,13 +111,15 @@ class _Monitor:
                     dump = stack_file(status.spec).read_text(errors="replace")
                     status.stack = stacks.read_dump(dump, crashed=not status.dumped)
 
-    def _request_rank(self, status: RankStatus, *, fresh: bool = False) -> None:
+    def _request_rank(self, status: RankStatus, *, fresh: bool = False, may_fork: bool = True) -> None:
         connection, far = channel.pair()
         self._connections[self._stack.enter_context(connection)] = status
         early = early_variables(self._assignments[status.spec.index].environment)
         with far:
             channel.send(
-                self._reservation.connection, messages.StartRank(status.spec.index, early, fresh), [far]
+                self._reservation.connection,
+                messages.StartRank(status.spec.index, early, fresh, may_fork),
+                [far],
             )
 
     def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
@@ -157,9 +159,9 @@ class _Monitor:
                 assignment = self._assignments[status.spec.index]
                 environment = assignment.context.environment | early_variables(assignment.environment)
                 channel.send(connection, replace(assignment.context, environment=environment))
-            case messages.Declined():
+            case messages.Declined() | messages.NeedsInterpreter():
                 del self._connections[connection]
-                self._request_rank(status, fresh=True)
+                self._request_rank(status, fresh=True, may_fork=isinstance(message, messages.Declined))
             case messages.PreloadFailed(traceback):
                 raise preload_error(traceback)
             case messages.Ready(pid):

@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import all_suffixes
@@ -86,30 +86,36 @@ class Preloaded:
                 finder.invalidate_caches()
 
 
-def preload(config: ServerConfig, *, hooks_too: bool = True) -> Preloaded:
-    """Do the imports in this process's own context, and watch what they depend on."""
+def warm_hooks(config: ServerConfig) -> list[Hook]:
+    hooks: list[Hook] = pickle.loads(config.hooks)
+    for hook in hooks:
+        hook.warm(config.device)
+    return hooks
+
+
+def preload(
+    imports: Callable[[], list[Hook]], context: Context | None = None, earlier: Preloaded | None = None
+) -> Preloaded:
+    """Do the imports, and watch what they depend on.
+
+    `context` is what this process began with, by default what it has now. The files of `earlier` imports are
+    left out, as the server checks those.
+    """
     log.start()
-    context = Context.here({})
+    context = context or Context.here({})
     began = time.time_ns()
     origins = _origins(None, context)  # Taken first, or a module that appears meanwhile would go unseen.
     gc.disable()  # Imports make little garbage, and looking for it takes a good part of their time.
     with _variables_read() as read, _imports_missed() as missed, _data_files_read() as data:
-        hooks: list[Hook] = []
-        if hooks_too:
-            hooks = pickle.loads(config.hooks)
-            for hook in hooks:
-                hook.warm(config.device)
+        hooks = imports()
     gc.freeze()  # A collection in a forked rank would write to every object, and so copy every page.
     gc.enable()
 
     modules = dict(sys.modules)
     _log.debug("%d modules imported in %.2f s", len(modules), (time.time_ns() - began) / 1e9)
     names = frozenset(name.partition(".")[0] for name in modules.keys() | missed) - {"__main__"}
-    # An attribute look-up on a lazy module would import it.
-    files = (
-        object.__getattribute__(m, "__dict__").get("__file__") for m in modules.values() if _is_module(m)
-    )
-    stamps = {file: _stamp(file) for file in (*files, *data) if isinstance(file, str)}
+    files = {*module_files(), *data}.difference(earlier.stamps if earlier else ())
+    stamps = {file: _stamp(file) for file in files}
     before, after = context.environment, dict(os.environ)
     kept = [position for position, entry in enumerate(sys.path) if entry in context.path] or [0]
     return Preloaded(
@@ -126,6 +132,13 @@ def preload(config: ServerConfig, *, hooks_too: bool = True) -> Preloaded:
             for file, stamp in stamps.items()
         },
     )
+
+
+def module_files() -> list[str]:
+    modules = filter(_is_module, list(sys.modules.values()))
+    # An attribute look-up on a lazy module would import it.
+    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    return [file for file in files if isinstance(file, str)]
 
 
 def _is_module(candidate: object) -> bool:

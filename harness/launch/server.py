@@ -17,8 +17,9 @@ from functools import partial
 from pathlib import Path
 
 from harness.launch import channel, messages, processes, worker
+from harness.launch.libraries import LibraryServers
 from harness.launch.messages import Context, ServerConfig, StartRank
-from harness.launch.preloading import Preloaded, preload
+from harness.launch.preloading import Preloaded, preload, warm_hooks
 from harness.launch.standby import StandbyRanks
 
 
@@ -37,7 +38,7 @@ class _Job:
 def serve(config: ServerConfig, root: Path, dispatch: socket.socket) -> None:
     processes.adopt_orphans()
     try:
-        preloaded = preload(config, hooks_too=config.start == "fork")
+        preloaded = preload(partial(warm_hooks, config) if config.start == "fork" else list)
     except BaseException:
         failure = messages.PreloadFailed(traceback.format_exc())
         while connection := channel.receive_socket(dispatch):
@@ -63,8 +64,9 @@ class _Server:
         self._preloaded = preloaded
         self._scratches = (root / str(number) for number in itertools.count())
         self._jobs: dict[socket.socket, _Job] = {}
-        self._standby = StandbyRanks(config)
-        self._helpers = processes.children()  # The imports started these, so they belong to no job.
+        self._libraries = LibraryServers(config)
+        self._standby = StandbyRanks(config, self._libraries)
+        self._helpers = processes.children()  # These were started for the imports, and belong to no job.
 
     def run(self, dispatch: socket.socket) -> None:
         signals = processes.Signals(signal.SIGCHLD)
@@ -85,7 +87,8 @@ class _Server:
         message, attached = channel.receive(connection)
         match message:
             case messages.Request(context, fresh):
-                if not fresh and (mismatch := self._preloaded.mismatch(context)):
+                held = [self._preloaded, *self._libraries.preloaded]
+                if not fresh and (mismatch := next(filter(None, (p.mismatch(context) for p in held)), None)):
                     channel.send(connection, mismatch)
                 else:
                     job.context = context
@@ -98,7 +101,7 @@ class _Server:
                     self._start_rank(job, message, end)
             case messages.JobStarted():
                 assert job.context is not None
-                self._standby.prepare(job.context, [request.early for request in job.requests.values()])
+                self._standby.prepare(job.context, list(job.requests.values()))
             case None:
                 job.over = True
                 for pid in job.ranks.values():

@@ -17,12 +17,21 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NoReturn
 
 from harness.launch import channel, messages, processes, serialisation
 from harness.launch.hooks import Hook, RankSpec
-from harness.launch.messages import Assignment, Diagnostics, Frame, PreloadFailed, Raised, ServerConfig
-from harness.launch.preloading import Preloaded, preload
+from harness.launch.messages import (
+    Assignment,
+    Diagnostics,
+    Frame,
+    NeedsInterpreter,
+    PreloadFailed,
+    Raised,
+    ServerConfig,
+)
+from harness.launch.preloading import Preloaded, preload, warm_hooks
 from harness.launch.stacks import DUMP_SIGNAL, is_internal
 
 _LOST_PEER = re.compile(
@@ -32,17 +41,27 @@ _LOST_PEER = re.compile(
 
 
 def main(config: ServerConfig, server_number: int) -> None:
-    """A spawned rank: do the imports, then wait for the server to pass on a job's channel."""
+    """A spawned rank that is a new interpreter."""
     processes.die_with_parent()
     processes.adopt_orphans()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with channel.own(socket.socket(fileno=server_number)) as server:
-        preloaded: Preloaded | PreloadFailed
-        try:
-            preloaded = preload(config)
-        except BaseException:
-            preloaded = PreloadFailed(traceback.format_exc())
+    server = channel.own(socket.socket(fileno=server_number))
+    preloaded: Preloaded | PreloadFailed
+    try:
+        preloaded = preload(partial(warm_hooks, config))
+    except BaseException:
+        preloaded = PreloadFailed(traceback.format_exc())
+    await_job(preloaded, server)
+
+
+def await_job(preloaded: Preloaded | PreloadFailed | NeedsInterpreter, server: socket.socket) -> NoReturn:
+    """Wait for the server to pass on a job's channel. Run the job, unless the imports do not suit it."""
+    with server:
         fresh, (connection,) = channel.receive(server)
+    processes.die_with_parent()  # A rank that a library server forked has been adopted by now.
+    if isinstance(preloaded, NeedsInterpreter):
+        channel.send(connection, preloaded)
+        _wait_for_kill()
     if isinstance(preloaded, PreloadFailed):
         channel.send(connection, preloaded if fresh else messages.Declined())
         _wait_for_kill()

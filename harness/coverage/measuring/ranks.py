@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.coverage.measuring.untraced_imports import skip_library_imports
+from harness.coverage.measuring.untraced_imports import may_measure, skip_library_imports
 from harness.launch.hooks import Hook, RankSpec
 from harness.layout import Device
 from harness.patching import around
@@ -71,6 +71,9 @@ class RankCoverage(Hook):
         self._outputs.specs.append(spec)
         self._outputs.folder.mkdir(mode=0o700, exist_ok=True)
         return {_FILE_VARIABLE: str(rank_file(self._outputs.folder, spec.folder, spec.index))}
+
+    def belongs_in_rank(self, package: str) -> bool:
+        return may_measure(self._scope, package)
 
     def warm(self, device: Device) -> None:
         from harness.coverage.measuring.tracing import Tracer

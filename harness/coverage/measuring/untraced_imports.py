@@ -41,7 +41,7 @@ def skip_library_imports(scope: Scope) -> Callable[[], None]:
         package = spec.name.partition(".")[0]
         if package in sys.stdlib_module_names or threading.current_thread() is not thread:
             return load(spec)
-        library = (spec.origin or "").startswith(installed) and not _may_measure(scope, package)
+        library = (spec.origin or "").startswith(installed) and not may_measure(scope, package)
         return _call_traced_by(None if library else tracer, load, spec)
 
     if tracer:
@@ -49,7 +49,7 @@ def skip_library_imports(scope: Scope) -> Callable[[], None]:
     return lambda: replace(machinery, "_load_unlocked", load)
 
 
-def _may_measure(scope: Scope, package: str) -> bool:
+def may_measure(scope: Scope, package: str) -> bool:
     if not (scope.folders or scope.packages):
         return bool(scope.include)
     names = {name.partition(".")[0] for name in scope.packages}

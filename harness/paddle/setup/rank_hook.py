@@ -17,6 +17,7 @@ from harness.collectives import world
 from harness.launch.devices import NotEnoughDevices
 from harness.launch.hooks import Hook, RankSpec
 from harness.layout import Device
+from harness.paddle.setup.libraries import STARTS_CUDA, libraries_of
 
 #: What a warm server imports unless it is told otherwise, where it is installed.
 PRELOAD = (
@@ -72,6 +73,12 @@ class PaddleHook(Hook):
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
             **({"FLAGS_selected_gpus": str(spec.index)} if spec.device == "gpu" else {}),
         }
+
+    def libraries(self) -> tuple[str, ...]:
+        return libraries_of(PRELOAD if self.preload is None else self.preload)
+
+    def belongs_in_rank(self, package: str) -> bool:
+        return package in STARTS_CUDA
 
     def warm(self, device: Device) -> None:
         modules = PRELOAD if self.preload is None else self.preload
