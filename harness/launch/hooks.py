@@ -51,6 +51,10 @@ class Hook:
         """
         return ()
 
+    def rank_packages(self) -> tuple[str, ...]:
+        """Large packages that each spawned rank imports itself. A library server reads their bytecode."""
+        return ()
+
     def belongs_in_rank(self, package: str) -> bool:
         """Whether a library server must not load this top-level package."""
         return False

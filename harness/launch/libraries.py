@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from harness.launch import channel, processes, worker
+from harness.launch.bytecode import hold_bytecode
 from harness.launch.hooks import Hook
 from harness.launch.messages import Context, NeedsInterpreter, ServerConfig, StartRank
 from harness.launch.preloading import Preloaded, module_files, preload, warm_hooks
@@ -87,10 +88,11 @@ def main(config: ServerConfig, server_number: int) -> None:
     server = channel.own(socket.socket(fileno=server_number))
     try:
         libraries = preload(partial(_import_libraries, config))
+        hold_bytecode(package for hook in libraries.hooks for package in hook.rank_packages())
     except (Exception, _Unsafe) as error:
         _log.debug("spawned ranks will be new interpreters: %r", error)
         os._exit(0)
-    channel.send(server, libraries)
+    channel.send(server, replace(libraries, hooks=[]))
     while (request := channel.receive(server))[0]:
         context, (end,) = request
         with end:
@@ -99,7 +101,8 @@ def main(config: ServerConfig, server_number: int) -> None:
 
 
 def _import_libraries(config: ServerConfig) -> list[Hook]:
-    guard = _Guard(pickle.loads(config.hooks))
+    hooks: list[Hook] = pickle.loads(config.hooks)
+    guard = _Guard(hooks)
     before = set(module_files())
     sys.meta_path.insert(0, guard)
     for name in config.libraries:
@@ -112,7 +115,7 @@ def _import_libraries(config: ServerConfig) -> list[Hook]:
             raise _Unsafe(f"{file} is not an installed library")
     if cuda := _CUDA_LIBRARY.search(Path("/proc/self/maps").read_text(errors="replace")):
         raise _Unsafe(f"{cuda[0]} is loaded")
-    return []
+    return hooks
 
 
 class _Guard:

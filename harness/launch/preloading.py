@@ -63,7 +63,7 @@ class Preloaded:
             return Declined()
         if _origins(self.names, context) != self.origins:
             return Declined()
-        if any(_stamp(file) != stamp for file, stamp in self.stamps.items()):
+        if any(stamp_of(file) != stamp for file, stamp in self.stamps.items()):
             return Declined(permanently=True)
         return None
 
@@ -115,7 +115,7 @@ def preload(
     _log.debug("%d modules imported in %.2f s", len(modules), (time.time_ns() - began) / 1e9)
     names = frozenset(name.partition(".")[0] for name in modules.keys() | missed) - {"__main__"}
     files = {*module_files(), *data}.difference(earlier.stamps if earlier else ())
-    stamps = {file: _stamp(file) for file in files}
+    stamps = {file: stamp_of(file) for file in files}
     before, after = context.environment, dict(os.environ)
     kept = [position for position, entry in enumerate(sys.path) if entry in context.path] or [0]
     return Preloaded(
@@ -145,7 +145,7 @@ def _is_module(candidate: object) -> bool:
     return issubclass(type(candidate), type(sys))
 
 
-def _stamp(file: str) -> int | None:
+def stamp_of(file: str) -> int | None:
     """The time of the last change. Unlike the modification time, no tool can set it back."""
     try:
         return os.stat(file).st_ctime_ns  # noqa: PTH116 - thousands for each job, and Path is slower
@@ -161,7 +161,7 @@ def _origins(names: frozenset[str] | None, context: Context) -> dict[str, list[s
         try:
             children = sorted(os.listdir(entry))  # noqa: PTH208
         except NotADirectoryError:
-            modules[entry] = [str(_stamp(entry))]  # An archive, which may hold anything.
+            modules[entry] = [str(stamp_of(entry))]  # An archive, which may hold anything.
             continue
         except OSError:
             continue
@@ -170,7 +170,7 @@ def _origins(names: frozenset[str] | None, context: Context) -> dict[str, list[s
             if name in modules or (names is not None and name not in names):
                 continue
             place = f"{entry}/{child}"
-            if dot + suffix in _SUFFIXES or (not dot and _stamp(f"{place}/__init__.py")):
+            if dot + suffix in _SUFFIXES or (not dot and stamp_of(f"{place}/__init__.py")):
                 modules[name] = [place]
             elif not dot:
                 namespaces.setdefault(name, []).append(place)

@@ -108,6 +108,14 @@ def test_every_rank_counts(project, command):
         assert {(3, 4), (3, 5)} <= set(data.arcs(f"{project.root}/pkg/sub/model.py"))
 
 
+def test_a_measured_library_is_imported_by_spawned_ranks_themselves(project):
+    project.write({"test_it.py": "def test_it(launch):\n    launch(lambda rank: None, 'single')\n"})
+    pytest_options = ("--multigpu-preload=paddle", "--multigpu-start=spawn")
+    _, lines = measured(project, *PYTEST, *pytest_options, "--cov=opt_einsum", "--cov-report=")
+    assert all(ran for name, ran in lines.items() if name.endswith("opt_einsum/contract.py"))
+    assert any(name.endswith("opt_einsum/contract.py") for name in lines)
+
+
 def test_a_package_that_only_ranks_import_with_relative_files_and_patches(project):
     settings = "source_pkgs = pkg.sub\nrelative_files = true\npatch = subprocess, fork, _exit\nomit = */_*"
     project.write({".coveragerc": f"[run]\n{settings}\n"})

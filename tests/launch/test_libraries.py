@@ -3,6 +3,7 @@
 import _ctypes
 import importlib
 import os
+import py_compile
 import shutil
 import signal
 import sys
@@ -35,6 +36,9 @@ class Stack(Hook):
 
     def libraries(self):
         return ("library", "absent_library")
+
+    def rank_packages(self):
+        return ("layers",)
 
     def belongs_in_rank(self, package):
         return package == "framework"
@@ -146,6 +150,23 @@ def test_an_edit_to_a_library_or_to_the_framework_is_seen(run, install):
     assert run(library) == [(2, True)]
     install("framework", "import library\nlibrary.VALUE = 3")
     assert run(library) == [(3, True)]
+
+
+def test_bytecode_is_held_unrun_until_its_file_changes(run, install, tmp_path):
+    (source := tmp_path / "project/layers/__init__.py").parent.mkdir(parents=True)
+    source.write_text("import os; VALUE = 1, os.getpid()")
+    bytecode = py_compile.compile(source)
+    install("other", folder="project")
+
+    def job(spec):
+        opened = []
+        sys.addaudithook(lambda event, arguments: event == "open" and opened.append(arguments[0]))
+        value, pid = importlib.import_module("layers").VALUE
+        return value, pid == os.getpid(), bytecode in opened
+
+    assert run(job) == [(1, True, False)]
+    source.write_text("import os; VALUE = 22, os.getpid()")
+    assert run(job) == [(22, True, True)]
 
 
 def test_a_projects_module_that_shadows_a_library_is_imported_by_the_rank(run, install):

@@ -1,6 +1,7 @@
 """Faster equivalents of the two helpers in which `to_static` spends half its time."""
 
 import functools
+import os
 import sys
 import traceback
 from types import FrameType
@@ -19,7 +20,10 @@ def install() -> None:
 def _index_builtin_functions() -> None:
     # For each function that a model calls, Paddle lists and searches all those of NumPy and the like.
     modules = tuple(convert_call_func.BUILTIN_LIKELY_MODULES)
-    builtin = {id(f): f for module in modules for f in convert_call_func.get_module_functions(module)}
+    functions_of = convert_call_func.get_module_functions
+    builtin = functools.cache(lambda: {id(f): f for module in modules for f in functions_of(module)})
+    # A warm server makes the index once for all its ranks. A spawned rank that compiles nothing never does.
+    os.register_at_fork(before=builtin)
 
     @around(convert_call_func, "get_module_functions")
     def unindexed(original: Any, module: Any) -> Any:
@@ -27,7 +31,7 @@ def _index_builtin_functions() -> None:
 
     @around(convert_call_func, "is_unsupported")
     def is_unsupported(original: Any, function: Any) -> Any:
-        return id(function) in builtin or original(function)
+        return id(function) in builtin() or original(function)
 
 
 def _remember_frames() -> None:

@@ -1,7 +1,7 @@
 """The libraries that Paddle and the packages on top of it import, and that never touch CUDA."""
 
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 #: Packages that start CUDA when they are imported, or may.
 STARTS_CUDA = frozenset(
@@ -26,14 +26,11 @@ _IMPORTED_BY = {
 }
 
 
-def libraries_of(modules: Iterable[str]) -> tuple[str, ...]:
-    """Those that importing `modules` brings in, as far as their packages are installed."""
-    packages = {module.partition(".")[0] for module in modules}
-    if packages:
-        packages.add("paddle")  # The hook imports it before any other module.
-    used = (names for package, names in _IMPORTED_BY.items() if package in packages and _is_there(package))
-    return tuple(dict.fromkeys(" ".join(used).split()))
+def packages_of(modules: Sequence[str]) -> tuple[str, ...]:
+    """The installed frameworks that preloading `modules` imports. Paddle comes before any of them."""
+    named = {"paddle", *(module.partition(".")[0] for module in modules)} if modules else set()
+    return tuple(name for name in _IMPORTED_BY if name in named and importlib.util.find_spec(name))
 
 
-def _is_there(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+def libraries_of(packages: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for package in packages for name in _IMPORTED_BY[package].split()))

@@ -17,7 +17,7 @@ from harness.collectives import world
 from harness.launch.devices import NotEnoughDevices
 from harness.launch.hooks import Hook, RankSpec
 from harness.layout import Device
-from harness.paddle.setup.libraries import STARTS_CUDA, libraries_of
+from harness.paddle.setup.libraries import STARTS_CUDA, libraries_of, packages_of
 
 #: What a warm server imports unless it is told otherwise, where it is installed.
 PRELOAD = (
@@ -75,7 +75,10 @@ class PaddleHook(Hook):
         }
 
     def libraries(self) -> tuple[str, ...]:
-        return libraries_of(PRELOAD if self.preload is None else self.preload)
+        return libraries_of(self.rank_packages())
+
+    def rank_packages(self) -> tuple[str, ...]:
+        return packages_of(PRELOAD if self.preload is None else self.preload)
 
     def belongs_in_rank(self, package: str) -> bool:
         return package in STARTS_CUDA
