@@ -72,7 +72,8 @@ def read_sites(measured: Path, root: Path) -> list[Site]:
 
 
 def draw(sites: list[Site], count: int, seed: int) -> list[Site]:
-    return random.Random(seed).sample(sites, count)
+    """A uniform sample. Each site has a lot of its own, so a few more sites change few of those drawn."""
+    return sorted(sites, key=lambda site: random.Random(f"{seed} {site.mutant!r}").random())[:count]
 
 
 def varied_cases(site: Site) -> list[MappedCase]:

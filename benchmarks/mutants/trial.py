@@ -42,7 +42,7 @@ class Result:
     reaching: int
     on_one_card: bool
     evaluated: bool
-    #: The green cases in which a layout's trace is not bit for bit the unedited run's.
+    #: For a survivor, the cases in which a layout's trace is not bit for bit the unedited run's.
     changed: list[str]
 
 
@@ -63,10 +63,8 @@ class Trials:
     def judge(self, site: Site) -> Result:
         """Run the site's cases until one goes red."""
         planting = Planting.of(site.mutant, self._root, Path(tempfile.mkdtemp(dir=self._folder)))
-        outcome, red, message, green, changed = "survived", None, "", [], []
+        outcome, red, message, green = "survived", None, "", {}
         for case in (case.id for case in varied_cases(site)):
-            if not (control := self._unedited(case)).passed:
-                raise PlantingError(f"{case} fails without a mutant: {control.message}")
             with _planted(planting, everywhere=site.on_one_card):
                 run = self._run(case)
             if not run.passed:
@@ -75,11 +73,11 @@ class Trials:
                 verdict = run.message.partition(":")[0].endswith(("ParityError", "AssertionError"))
                 outcome, red, message = "caught" if verdict else "crashed", case, run.message[:400]
                 break
-            green.append(case)
-            if run.checksums != control.checksums:
-                changed.append(case)
-        facts = (len(site.reaching), site.on_one_card, planting.evaluated.exists())
-        return Result(site.mutant, outcome, red, message, green, *facts, changed)
+            green[case] = run.checksums
+        evaluated = planting.evaluated.exists()
+        changed = [c for c in green if evaluated and not red and green[c] != self._unedited(c).checksums]
+        facts = (len(site.reaching), site.on_one_card, evaluated, changed)
+        return Result(site.mutant, outcome, red, message, list(green), *facts)
 
     def _run(self, case: str) -> _Run:
         launch, checksums = Launcher.run, []
