@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from benchmarks.mutants.sites import Site, draw, read_sites
+from benchmarks.mutants.sites import draw, read_sites
 from benchmarks.mutants.trial import Result, Trials
 from harness.builtin import pytest_arguments
 
@@ -33,16 +33,21 @@ def read_results(file: Path) -> list[Result]:
 class _Round:
     """A pytest plugin that runs the trials in place of the collected cases."""
 
-    def __init__(self, sites: list[Site], root: Path, folder: Path, file: Path) -> None:
-        self._sites, self._root, self._folder, self._file = sites, root, folder, file
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self._options, self._folder = options, folder
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        trials, results = Trials(session.items, self._root, self._folder), read_results(self._file)
-        for site in self._sites:
-            if site.mutant not in (result.mutant for result in results):
-                results.append(trials.judge(site))
-                self._file.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
-                print(f"{len(results):3} {results[-1].outcome:8} {site.mutant}", flush=True)
+        options, root = self._options, Path(importlib.util.find_spec("paddlenlp").origin).parents[1]
+        sites = read_sites(options.measured, root, {item.nodeid for item in session.items})
+        print(f"{len(sites)} sites: {dict(Counter(site.mutant.operator for site in sites))}", flush=True)
+        trials, drawn = Trials(session.items, root, self._folder), draw(sites, options.count, options.seed)
+        stored = {result.mutant: result for result in read_results(options.results)}
+        results = [stored[site.mutant] for site in drawn if site.mutant in stored]
+        for site in (site for site in drawn if site.mutant not in stored):
+            results.append(trials.judge(site))
+            options.results.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
+            print(f"{len(results):3} {results[-1].outcome:8} {site.mutant}", flush=True)
+        print_table(results)
         return True
 
 
@@ -67,15 +72,10 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--count", type=int, default=100)
     options = parser.parse_args()
-    root = Path(importlib.util.find_spec("paddlenlp").origin).parents[1]
-    sites = read_sites(options.measured, root)
-    print(f"{len(sites)} sites: {dict(Counter(site.mutant.operator for site in sites))}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         arguments = ["-qq", "-n0", f"--multigpu-timeout={TIMEOUT}", f"--multigpu-report={folder}/report"]
-        plugin = _Round(draw(sites, options.count, options.seed), root, Path(folder), options.results)
-        status = pytest.main(pytest_arguments([*arguments, f"--basetemp={folder}/tests"]), [plugin])
-    print_table(read_results(options.results))
-    return status
+        arguments.append(f"--basetemp={folder}/tests")
+        return pytest.main(pytest_arguments(arguments), [_Round(options, Path(folder))])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import json
 import random
 import re
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,12 +41,14 @@ class Site:
     reaching: tuple[MappedCase, ...]
 
 
-def read_sites(measured: Path, root: Path) -> list[Site]:
+def read_sites(measured: Path, root: Path, collected: Container[str]) -> list[Site]:
     """Every mutant of the package in `root`, given the output folder of ``compared_statements.py``."""
     cases: dict[str, MappedCase] = {}
     one_card: defaultdict[str, set[int]] = defaultdict(set)
     for file in sorted(measured.glob("*.json")):
         for each in json.loads(file.read_text())["comparisons"]:
+            if each["case"] not in collected:
+                continue
             case = cases.setdefault(each["case"], MappedCase(each["case"], each["seconds"]))
             case.words.update(re.findall("[a-z]+", each["layout"]))
             for side, found in (("ranks", case.lines), ("baselines", one_card)):
