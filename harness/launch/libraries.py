@@ -15,7 +15,7 @@ import site
 import socket
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -27,7 +27,7 @@ from harness.launch import channel, processes, worker
 from harness.launch.bytecode import hold_bytecode
 from harness.launch.hooks import Hook
 from harness.launch.messages import Context, NeedsInterpreter, ServerConfig, StartRank
-from harness.launch.preloading import Preloaded, module_files, preload, warm_hooks
+from harness.launch.preloading import Preloaded, early_variables, module_files, preload, warm_hooks
 
 _SERVERS = 2
 #: The early variables that are read only once the framework or CUDA loads.
@@ -61,10 +61,7 @@ class LibraryServers:
 
     def fork(self, request: StartRank, context: Context, end: socket.socket) -> int | None:
         """The pid of a new child of this process, or None if the rank has to be a new interpreter."""
-        changed = [name for name, value in request.early.items() if context.environment.get(name) != value]
-        if not self.preloaded or any(
-            not name.startswith(_READ_AFTER_THE_FORK) or name in self.preloaded[0].read for name in changed
-        ):
+        if not self.preloaded or _too_late(request.early, context.environment, self.preloaded[0]):
             return None
         connection = self._connections[server_of(request)]
         channel.send(connection, replace(context, environment=context.environment | request.early), [end])
@@ -76,6 +73,12 @@ class LibraryServers:
         self.preloaded = []
         for connection in self._connections:
             connection.close()
+
+
+def _too_late(wanted: Mapping[str, str], had: Mapping[str, str], libraries: Preloaded) -> list[str]:
+    """The variables whose `wanted` value differs from what the libraries had, and may have read."""
+    native = {name for name in early_variables(wanted) if not name.startswith(_READ_AFTER_THE_FORK)}
+    return [n for n in wanted if wanted[n] != had.get(n) and (n in native or n in libraries.read)]
 
 
 class _Unsafe(BaseException):
@@ -103,6 +106,8 @@ def main(config: ServerConfig, server_number: int) -> None:
 def _import_libraries(config: ServerConfig) -> list[Hook]:
     hooks: list[Hook] = pickle.loads(config.hooks)
     guard = _Guard(hooks)
+    if loaded := next(filter(guard.forbids, list(sys.modules)), None):
+        raise _Unsafe(f"unpickling a hook imported {loaded}")
     before = set(module_files())
     sys.meta_path.insert(0, guard)
     for name in config.libraries:
@@ -124,10 +129,12 @@ class _Guard:
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self._hooks = hooks
 
+    def forbids(self, module: str) -> bool:
+        package = module.partition(".")[0]
+        return package not in sys.stdlib_module_names and any(h.belongs_in_rank(package) for h in self._hooks)
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name.partition(".")[0] in sys.stdlib_module_names:
-            return None
-        if not any(hook.belongs_in_rank(name.partition(".")[0]) for hook in self._hooks):
+        if not self.forbids(name):
             return None
         others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         if spec := next(filter(None, others), None):
@@ -163,7 +170,8 @@ def _run_rank(config: ServerConfig, libraries: Preloaded, context: Context, serv
         libraries.enter(context, {})
         before = dict(os.environ)
         outcome = preload(partial(warm_hooks, config), context, libraries)
-        if late := [name for name in libraries.read if os.environ.get(name) != before.get(name)]:
+        # The loader reads its variables only as a process starts, so a new interpreter would miss them too.
+        if late := [name for name in _too_late(os.environ, before, libraries) if not name.startswith("LD_")]:
             outcome = NeedsInterpreter(f"the imports set {late[0]}, which a library had read already")
     except BaseException as error:
         outcome = NeedsInterpreter(f"the imports raised {error!r}")

@@ -126,9 +126,10 @@ def test_a_tests_variable_that_a_library_reads_takes_effect(run, install, monkey
         assert run(library) == [(mode, True)]
 
 
-def test_a_variable_that_the_framework_sets_for_a_library_takes_effect(run, install):
-    install("library", "VALUE = os.getenv('LIBRARY_MODE')")
-    install("framework", "os.environ['LIBRARY_MODE'] = 'offline'\nimport library")
+@pytest.mark.parametrize(("name", "getenv"), [("OMP_MODE", "getenv"), ("LIBRARY_MODE", "os.getenv")])
+def test_a_variable_that_the_framework_sets_for_a_library_takes_effect(run, install, name, getenv):
+    install("library", f"{GETENV}\nVALUE = {getenv}('{name}')")
+    install("framework", f"os.environ['{name}'] = 'offline'\nimport library")
     for _ in range(2):
         assert run(library, 2) == [("offline", False)] * 2
 
@@ -183,6 +184,14 @@ def test_a_library_server_never_loads_the_framework(run, install, tmp_path):
     )
     assert run(library) == [(None, False)]
     assert {mark.name.partition("-")[2] for mark in marks.iterdir()} == {"rank0"}
+
+
+def test_no_rank_is_forked_from_a_process_in_which_a_hook_has_loaded_the_framework(new_launcher, install):
+    class Careless(Hook):
+        def __reduce__(self):
+            return eval, ("__import__('framework') and __import__('harness.launch').launch.Hook()",)
+
+    assert new_launcher(hooks=[Careless(), Stack()], start="spawn")(library) == [(None, False)]
 
 
 def test_a_library_may_look_for_the_framework(run, install):
