@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.mutants.operators import Mutant, mutants_of
 from harness.coverage.parallel.package import Package
 from harness.coverage.parallel.statements import Statement
+from harness.coverage.parallel.vocabulary import layout_words
 
 #: The most cases that one mutant runs. One more could only turn a survivor red.
 MAX_CASES = 6
@@ -82,8 +83,8 @@ def draw(sites: list[Site], count: int, seed: int) -> list[Site]:
 def varied_cases(site: Site) -> list[MappedCase]:
     """Up to `MAX_CASES` of the cases that reach a site, the cheapest first.
 
-    Each next one has the layout words that the statement is about, and adds the most that is new: a layout,
-    a layout word, a folder of cases or a path through the site's function.
+    Each next one has the layout words that the edit and its statement name, and adds the most that is new:
+    a layout, a layout word, a folder of cases or a path through the site's function.
     """
     traits = {
         case.id: {
@@ -94,10 +95,16 @@ def varied_cases(site: Site) -> list[MappedCase]:
         }
         for case in site.reaching
     }
+    named = layout_words([site.mutant.old]) | ({"dp"} if "data_parallel" in site.mutant.old else set())
     left, chosen, seen = list(site.reaching), [], set()
 
     def promise(case: MappedCase) -> tuple[float, ...]:
-        return len(site.statement.layout_words & case.words), len(traits[case.id] - seen), -case.seconds
+        return (
+            len(named & case.words),
+            len(site.statement.layout_words & case.words),
+            len(traits[case.id] - seen),
+            -case.seconds,
+        )
 
     while left and len(chosen) < MAX_CASES:
         chosen.append(max(left, key=promise))
