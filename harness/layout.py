@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from harness.errors import LayoutError
@@ -72,7 +72,7 @@ class Layout:
             raise LayoutError(f"bad layout {text!r}: {error}") from None
 
     def __str__(self) -> str:
-        values = asdict(self)
+        values = vars(self)
         degrees = [
             f"{word}{values[word]}"
             for word in _DEGREES

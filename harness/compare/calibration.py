@@ -1,6 +1,6 @@
 """The noise of a baseline: how far each tensor moves when the weights are nudged by a rounding error."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,9 +41,12 @@ class Calibration:
     noise: tuple[Noise, ...]
 
 
-def calibrate(baseline: Trace, nudged: Sequence[Trace]) -> Calibration:
+def calibrate(baseline: Trace, nudged: Iterable[Trace]) -> Calibration:
+    """Each nudged run is read once, and is no longer needed when the next is asked for."""
     worst: dict[tuple[str, int], Noise] = {}
+    followed = []
     for trace in nudged:
+        followed.append(trace.followed)
         measurements = measure_all(baseline, trace)
         fits = fit_gradients(baseline, trace, measurements)
         for found in measurements:
@@ -51,8 +54,7 @@ def calibrate(baseline: Trace, nudged: Sequence[Trace]) -> Calibration:
             error, strays = max(known.error, found.error), max(known.strays or 0, found.strays)
             noise = replace(known, error=error, problem=known.problem or found.problem, strays=strays)
             worst[found.key] = _with_fit(noise, fits[found.key]) if found.key in fits else noise
-    followed = any(trace.followed for trace in nudged)
-    return Calibration(baseline.checksums, followed, len(nudged), tuple(worst.values()))
+    return Calibration(baseline.checksums, any(followed), len(followed), tuple(worst.values()))
 
 
 def _with_fit(noise: Noise, fit: Fit) -> Noise:

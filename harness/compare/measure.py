@@ -1,5 +1,6 @@
 """How far each tensor of one run lies from the other run's, before any tolerance is applied."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from harness.layout import Layout
 from harness.trace.assembly import FullTensor, assemble
 from harness.trace.half_names import MASTER
 from harness.trace.names import Key, kind_of, name_ranks, position
-from harness.trace.placement import AssemblyError, windows
+from harness.trace.placement import WINDOW, AssemblyError, windows
 from harness.trace.reader import Array, Trace
 
 #: Finest first.
@@ -111,18 +112,32 @@ def distances(
     The difference is negative where `found` holds nothing, and not finite where either side is not.
     """
     exact = expected.is_integer and found.is_integer
-    dtype = np.int64 if exact else np.float64
+    # Finding the least and the greatest copy rounds nothing, so it needs no wider dtype than the values'.
+    narrow = expected.fits_float32 and found.fits_float32
+    dtype = np.int64 if exact else np.float32 if narrow else np.float64
+    if math.prod(expected.shape) > WINDOW:
+        _keep_freed_memory()
     for window in windows(expected.shape):
         if skip_gaps and not found.reaches(window):
             continue
-        low, high = (block.reshape(-1) for block in expected.bounds(window, dtype))
-        least, greatest = (block.reshape(-1) for block in found.bounds(window, dtype))
+        sides = (low, high), (least, greatest) = expected.bounds(window, dtype), found.bounds(window, dtype)
         # The spread of all copies of both runs, so copies that disagree count as a difference too.
-        top, bottom = np.maximum(high, greatest), np.minimum(low, least)
-        # Unsigned, the difference of two int64 cannot overflow.
-        difference = (top - bottom).view(np.uint64).astype(np.float64) if exact else top - bottom
-        difference[(least > greatest) | (low > high)] = -1
-        yield window.run, low, difference
+        top, bottom = np.maximum(high, greatest).reshape(-1), np.minimum(low, least).reshape(-1)
+        if exact:
+            # Unsigned, the difference of two int64 cannot overflow.
+            difference = (top - bottom).view(np.uint64).astype(np.float64)
+        else:
+            difference = np.subtract(top, bottom, dtype=np.float64)
+        for lower, upper in sides:
+            if lower is not upper:
+                difference[(lower > upper).reshape(-1)] = -1
+        yield window.run, low.reshape(-1), difference
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc returns each window's arrays to the kernel, until it has seen a larger block freed."""
+    np.empty(16 * WINDOW, np.float64)
 
 
 def agree(expected: FullTensor, found: FullTensor, allowed: float) -> bool:
@@ -153,7 +168,8 @@ def _measure(baseline: Trace, other: Trace, key: Key) -> Measurement:
                 in_zeros = difference[values == 0]
                 strays, stray = strays + int(np.count_nonzero(in_zeros)), max(stray, in_zeros.max(initial=0))
             if precision in HALF:
-                norm = math.hypot(norm, float(np.linalg.norm(values)))
+                # `np.linalg.norm` would wake BLAS's threads, which then spin on the ranks' cores.
+                norm = math.hypot(norm, math.sqrt(np.square(values, dtype=np.float64).sum()))
                 changed += int(np.count_nonzero(difference))
     except AssemblyError as problem:
         return Measurement(key, problem=str(problem))

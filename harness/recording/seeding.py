@@ -27,8 +27,8 @@ def seeded_weight(
     if len(shape) < 2:
         drawn = 0.1 * noise + ("bias" not in name.rpartition(".")[2])
     else:
-        drawn = noise / math.sqrt(shape[0] if len(shape) == 2 else math.prod(shape[1:]))
-    whole = np.array(drawn, "float64" if dtype == "float64" else "float32")
+        drawn = np.divide(noise, math.sqrt(shape[0] if len(shape) == 2 else math.prod(shape[1:])), noise)
+    whole = np.asarray(drawn, "float64" if dtype == "float64" else "float32")
     return nudged(rank, whole, key, precision) if rank.probe.perturbation else whole
 
 

@@ -5,7 +5,7 @@ The safetensors library does neither: it saves a dict that is all in memory, and
 
 import json
 import math
-import tempfile
+import shutil
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +15,6 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from harness import stored
-
 Array = NDArray[Any]
 Precision = Literal["float64", "float32", "float16", "bfloat16"]
 Storage = Literal[
@@ -25,6 +23,8 @@ Storage = Literal[
 
 _MAPPED_FROM = 1 << 17
 _BLOCK = 1 << 20
+#: Room for the header of some 30,000 tensors, and the size from which values stay where they were written.
+_HEADER_ROOM, _PADDED_FROM = 4 << 20, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -52,37 +52,49 @@ class Blob:
 
 
 class Spool:
-    """Buffers the values in a temporary file, because the header precedes them and is known last."""
+    """Writes the values as they come, behind room for the header, which precedes them and is known last."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._saved = path, False
         self._header: dict[str, Any] = {}
-        self._values = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
+        self._size = 0
+        path.unlink(missing_ok=True)  # A reader may have it mapped.
+        self._file = path.open("w+b")
+        self._file.seek(_HEADER_ROOM)
 
     def append(self, key: str, array: Array, storage: Storage) -> Blob:
         while key in self._header:
             key += f"#{len(self._header)}"
-        blob = Blob(key, self._values.tell(), storage, array.shape)
-        self._values.write(np.asarray(array, blob.disk_dtype, order="C").reshape(-1).view(np.uint8).data)
+        blob = Blob(key, self._size, storage, array.shape)
+        values = np.asarray(array, blob.disk_dtype, order="C").reshape(-1).view(np.uint8)
+        self._size += self._file.write(values.data)
         code = storage.replace("float", "f").replace("uint", "u").replace("int", "i").upper()
-        span = (blob.offset, self._values.tell())
-        self._header[key] = {"dtype": code, "shape": array.shape, "data_offsets": span}
+        self._header[key] = {"dtype": code, "shape": array.shape, "data_offsets": (blob.offset, self._size)}
         return blob
 
     def save(self) -> tuple[int, int]:
-        """Write the file, and return its size and its CRC-32."""
-        header = json.dumps(self._header, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % 8)
-        block, crc = len(header).to_bytes(8, "little") + header, 0
-        self._values.seek(0)
-        with stored.replacing(self._path) as draft, draft.open("wb") as file:
-            while block:
-                file.write(block)
-                block, crc = self._values.read(_BLOCK), zlib.crc32(block, crc)
-            return file.tell(), crc
+        """Finish the file, and return its size and its CRC-32. A large one's header is padded to its room."""
+        text = json.dumps(self._header, separators=(",", ":")).encode()
+        in_place = self._size >= _PADDED_FROM and 8 + len(text) <= _HEADER_ROOM
+        text = text.ljust(_HEADER_ROOM - 8 if in_place else len(text) + -len(text) % 8)
+        header = len(text).to_bytes(8, "little") + text
+        if in_place:
+            self._file.seek(0)
+            self._file.write(header)
+            self._file.flush()
+        else:
+            self._file.seek(_HEADER_ROOM)
+            self._path.unlink()
+            with self._path.open("wb") as file:
+                file.write(header)
+                shutil.copyfileobj(self._file, file, _BLOCK)
+        self._saved = True
+        return len(header) + self._size, checksum(self._path)
 
     def close(self) -> None:
-        self._values.close()
+        self._file.close()
+        if not self._saved:
+            self._path.unlink(missing_ok=True)
 
 
 def values_start(file: IO[bytes]) -> int:

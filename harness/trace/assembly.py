@@ -33,7 +33,7 @@ class Term:
         values = load(self.piece.path, blob).reshape(self.placement.shape)[crop[0]]
         if blob.dtype == "bfloat16":
             values = widened(values)
-        values = values.astype(dtype)
+        values = values.astype(dtype, copy=False)
         return crop[1], values if self.factor == 1 else np.asarray(values / self.factor)
 
     def view(self, block: Array) -> Array:
@@ -68,6 +68,12 @@ class FullTensor:
         held = all("float" not in piece.record.values.dtype for piece in self.pieces)
         return held and all(copy.divisor == term.factor == 1 for copy in self.copies for term in copy.terms)
 
+    @property
+    def fits_float32(self) -> bool:
+        """Whether each copy is one rank's values as they are stored, in 32 bits or fewer."""
+        plain = all(len(copy.terms) == copy.divisor == copy.terms[0].factor == 1 for copy in self.copies)
+        return plain and all(p.record.values.dtype in ("float32", "float16", "bfloat16") for p in self.pieces)
+
     def reaches(self, window: Window) -> bool:
         return any(term.placement.crop(window) for copy in self.copies for term in copy.terms)
 
@@ -81,8 +87,10 @@ class FullTensor:
         for copy in self.copies:
             for term, target, values in _values_in(copy, window, dtype):
                 low, high = (term.view(least), term.view(greatest)) if term else (least, greatest)
-                low[target] = np.minimum(low[target], values)
-                high[target] = np.maximum(high[target], values)
+                for bound, tighten in ((low, np.minimum), (high, np.maximum)):
+                    part = bound[target]
+                    # Slices give a view, which is changed in place. Any other index gives a copy.
+                    bound[target] = tighten(part, values, out=part)
         return least, greatest
 
 

@@ -199,3 +199,12 @@ def test_what_cannot_be_judged_gets_exit_2(command, tmp_path, arguments, message
     status, output = command(traces=arguments)
     assert status == 2
     assert message in output
+
+
+def test_a_large_trace_is_whole_although_its_values_are_never_moved(tmp_path):
+    large = np.arange(17 << 20, dtype=np.int32)
+    with recording(tmp_path) as rank:
+        rank.record("first", [1.5, 2.5])
+        rank.record("large", large)
+    assert read_tensor(read_trace(tmp_path, verify=True), ("first", 0)).tolist() == [1.5, 2.5]
+    assert np.array_equal(safetensors.numpy.load_file(tmp_path / "rank0.safetensors")["0/large"], large)

@@ -256,7 +256,7 @@ class Recorder:
         followed = shared_gradient(self._rank, weight.name, self.steps, region.shape)
         if followed is None:
             return None
-        return paddle.to_tensor(np.array(region.of(followed), order="C")).astype(gradient.dtype)
+        return paddle.to_tensor(np.asarray(region.of(followed), order="C")).astype(gradient.dtype)
 
 
 def _is_held(value: Any) -> bool:
