@@ -65,3 +65,21 @@ def test_a_compiled_function_rounds_where_eager_code_does(run, dtype):
     eager, compiled = run("compiled_and_eager", dtype=dtype)
     assert compiled == eager
     assert eager[0] == f"paddle.{dtype}"
+
+
+def test_an_op_that_a_module_took_by_name_before_the_first_sign_gets_16_bits_too(
+    launch, tmp_path, monkeypatch
+):
+    (tmp_path / "took_an_op.py").write_text("from paddle._C_ops import matmul as product\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def job(rank):
+        import paddle
+        import took_an_op
+
+        ones = paddle.ones([2, 2], "bfloat16")
+        return [
+            str(x.dtype) for x in (took_an_op.product(ones, ones, False, False), paddle.matmul(ones, ones))
+        ]
+
+    assert launch(job, "single") == [["paddle.bfloat16"] * 2]

@@ -5,6 +5,7 @@ the sharding passes and the schedules stay as they are.
 """
 
 import functools
+import os
 import socket
 from typing import Any
 
@@ -31,6 +32,7 @@ def install() -> None:
     replace(core.ProcessGroupGloo, "create", staticmethod(_create_group))
     if _release() not in KNOWN_RELEASES:
         return
+    _load_math_library()
     kernels.install()
     auto_parallel.install()
     mesh_pipeline.install()
@@ -44,6 +46,17 @@ def install() -> None:
         if any(weight.dtype == paddle.float16 for weight in weights):
             return Float16Reducer(weights, group)
         return create(*(_gloo_twin(a) if isinstance(a, ProcessGroup) else a for a in arguments))
+
+
+def _load_math_library() -> None:
+    """Paddle loads MKL at the first op that needs it. A warm server does that for all its ranks."""
+    # With more than one thread MKL would start them, and they do not survive a fork.
+    if (
+        os.environ.get("OMP_NUM_THREADS") == os.environ.get("MKL_NUM_THREADS") == "1"
+        and paddle.in_dynamic_mode()
+    ):
+        ones = paddle.ones([2, 2], "float32")
+        paddle.einsum("ij,jk->ik", ones @ ones, ones / ones)
 
 
 def _release() -> str:

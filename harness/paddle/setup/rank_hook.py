@@ -23,6 +23,7 @@ from harness.paddle.setup.libraries import STARTS_CUDA, libraries_of, packages_o
 PRELOAD = (
     "paddle",
     "paddlenlp.trl",
+    "paddlenlp.trl.llm_utils",
     "paddlenlp.trainer.auto_trainer",
     "paddlenlp.transformers.llama.modeling_auto",
     "paddleformers.trainer.trainer",

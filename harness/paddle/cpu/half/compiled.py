@@ -36,7 +36,6 @@ class _MissingKernels(NamedTuple):
 
 def install() -> None:
     """The second patch serves ``jit.to_static``. The engine's programs are lowered with their collectives."""
-    _declare_kernels()
     around(auto_parallel_gradient_merge, "_pir_append_gradient_merge_backward_op")(_merge_gradients)
 
     @around(RunnableProgram, "apply_pir_program_pass")
@@ -55,7 +54,8 @@ def _merge_gradients(original: Any, program: Any, *arguments: Any) -> Any:
     return merged
 
 
-def _declare_kernels() -> None:
+@functools.cache
+def declare_kernels() -> None:
     """Paddle builds an op only if some device has a kernel for its dtype.
 
     So declare the missing ones, without code, for oneDNN, which is never chosen over a CPU kernel.

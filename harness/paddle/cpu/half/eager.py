@@ -13,12 +13,14 @@ import paddle
 from paddle.base import core
 
 from harness.errors import HarnessError
-from harness.paddle.cpu.half import aliases, autocast, gradients, kinds, mesh, updates
+from harness.paddle.cpu.half import aliases, autocast, compiled, gradients, kinds, mesh, updates
 from harness.paddle.cpu.half.tensors import (
+    FLOATS,
     HALF,
     cast,
     cast_all,
     float_tensors,
+    in_dtype,
     leaves,
     mapped,
     named_dtype,
@@ -73,11 +75,12 @@ def _only_slices(index: Any) -> bool:
 def _run(name: str, op: Op, /, *arguments: Any, **keywords: Any) -> Any:
     # A program is built in 16 bits, as for a GPU. Its casts are added when it is finished.
     if not paddle.in_dynamic_mode():
+        compiled.declare_kernels()
         with autocast.by_paddle():
             return op(*arguments, **keywords)
     if name == "cast":
         return op(*arguments, **keywords) if keywords or not arguments[0].is_dist() else cast(*arguments)
-    if _has_half(out := keywords.get("out")) and name not in kinds.AS_THEY_ARE:
+    if keywords and _has_half(out := keywords.get("out")) and name not in kinds.AS_THEY_ARE:
         store(_run(name, op, *arguments, **(keywords | {"out": None})), out)
         return out
     mesh.place_plain_weights((arguments, keywords))
@@ -109,10 +112,8 @@ def _runs_as_it_is(name: str, arguments: tuple[Any, ...]) -> bool:
 
 
 def _has_half(given: Any) -> bool:
-    return any(
-        (leaf.dtype if isinstance(leaf, paddle.Tensor) else named_dtype(leaf)) in HALF
-        for leaf in leaves(given)
-    )
+    held = [leaf.dtype if isinstance(leaf, paddle.Tensor) else named_dtype(leaf) for leaf in leaves(given)]
+    return not HALF.isdisjoint(held)
 
 
 def _in_place(op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -130,25 +131,28 @@ def _in_place(op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> A
 
 def _rounded(name: str, op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     dtype = _result_dtype(name, (arguments, keywords))
-    given = mapped((arguments, keywords), lambda leaf: paddle.float32 if named_dtype(leaf) in HALF else leaf)
-    arguments, keywords = cast_all(given, paddle.float32)
-    results = op(*arguments, **keywords)
+    results = op(*mapped(arguments, _widened), **mapped(keywords, _widened))
     if name in kinds.WITH_STATISTICS and isinstance(results, list | tuple):
         return type(results)([cast_all(results[0], dtype), *results[1:]])
     return cast_all(results, dtype)
 
 
+def _widened(leaf: Any) -> Any:
+    if isinstance(leaf, paddle.Tensor):
+        return in_dtype(paddle.float32, leaf)
+    return paddle.float32 if named_dtype(leaf) in HALF else leaf
+
+
 def _result_dtype(name: str, given: Any) -> Any:
     for asked in map(named_dtype, leaves(given)):
-        if asked in (*HALF, core.DataType.FLOAT32):
+        if asked in FLOATS:
             return asked
     tensors = float_tensors(given)
     if name in kinds.WITH_STATISTICS or name in kinds.LIKE_THE_FIRST:
         return tensors[0].dtype
-    if name in kinds.OF_ONE_DTYPE and len(dtypes := {str(tensor.dtype) for tensor in tensors}) > 1:
-        raise HarnessError(
-            f"{name} got {' and '.join(sorted(dtypes))}, which a GPU refuses; cast one, or use auto_cast"
-        )
+    if name in kinds.OF_ONE_DTYPE and len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+        got = " and ".join(sorted(map(str, dtypes)))
+        raise HarnessError(f"{name} got {got}, which a GPU refuses; cast one, or use auto_cast")
     # Paddle's type promotion lets a tensor with dimensions decide over one without.
     deciding = {tensor.dtype for tensor in tensors if tensor.ndim} or {tensor.dtype for tensor in tensors}
     return deciding.pop() if len(deciding) == 1 else paddle.float32

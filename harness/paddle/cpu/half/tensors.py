@@ -1,6 +1,8 @@
 """Finding and casting the tensors and dtypes among an op's arguments."""
 
-from collections.abc import Callable, Iterator
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -9,31 +11,40 @@ from paddle.base import core
 from harness.paddle.cpu.half import gradients
 from harness.paddle.cpu.process_group import Tensor, memory
 
-HALF = (paddle.bfloat16, paddle.float16)
+HALF = frozenset((paddle.bfloat16, paddle.float16))
 #: The dtypes between which autocast moves a tensor.
-FLOATS = (*HALF, paddle.float32)
+FLOATS = HALF | {paddle.float32}
 
 _NAMED = {"bfloat16": paddle.bfloat16, "float16": paddle.float16, "float32": paddle.float32}
 _NAMED |= {"uint16": paddle.bfloat16}  # Paddle's name for it where NumPy has none.
+
+_SPELLINGS = (str, core.VarDesc.VarType, core.DataType)
+_NESTS = (list, tuple, dict)
 
 _cast = paddle._C_ops.cast
 
 
 def named_dtype(argument: Any) -> Any:
     """The dtype that an argument names, in any of Paddle's spellings, or None."""
+    if not isinstance(argument, _SPELLINGS):
+        return None
     if isinstance(argument, str):
         return _NAMED.get(argument)
     if isinstance(argument, core.VarDesc.VarType):
         return paddle.pir.core.vartype_to_datatype.get(argument)
-    return argument if isinstance(argument, core.DataType) else None
+    return argument
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+def leaves(value: Any) -> list[Any]:
+    if not isinstance(value, _NESTS):
+        return [value]
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _NESTS):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def float_tensors(value: Any) -> list[Tensor]:
@@ -41,13 +52,12 @@ def float_tensors(value: Any) -> list[Tensor]:
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if not isinstance(value, _NESTS):
+        return change(value)
     if isinstance(value, dict):
-        return {key: mapped(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [mapped(item, change) for item in value]
-        same = all(new is old for new, old in zip(items, value, strict=True))
-        return value if same else type(value)(items)
-    return change(value)
+        return {key: mapped(item, change) for key, item in value.items()} if value else {}
+    items = [mapped(item, change) if isinstance(item, _NESTS) else change(item) for item in value]
+    return value if all(map(operator.is_, items, value)) else type(value)(items)
 
 
 def cast(tensor: Tensor, dtype: Any) -> Tensor:
@@ -59,12 +69,12 @@ def cast(tensor: Tensor, dtype: Any) -> Tensor:
 
 def cast_all(value: Any, dtype: Any) -> Any:
     """`value`, with each of its float32 and 16-bit tensors in `dtype`."""
+    return mapped(value, functools.partial(in_dtype, dtype))
 
-    def convert(leaf: Any) -> Any:
-        differs = isinstance(leaf, paddle.Tensor) and leaf.dtype in FLOATS and leaf.dtype != dtype
-        return cast(leaf, dtype) if differs and _holds_values(leaf) else leaf
 
-    return mapped(value, convert)
+def in_dtype(dtype: Any, leaf: Any) -> Any:
+    differs = isinstance(leaf, paddle.Tensor) and (held := leaf.dtype) in FLOATS and held != dtype
+    return cast(leaf, dtype) if differs and _holds_values(leaf) else leaf
 
 
 def store(value: Tensor, target: Tensor) -> None:
