@@ -38,6 +38,8 @@ class Probe:
     random_weights: frozenset[str] | None = None
     #: A job that needs `random_weights` declares digests of its weights, and ends before it trains.
     survey: bool = False
+    #: In place of `random_weights`: the digests from such a run under other seeds. What differs is random.
+    reseeded_digests: Mapping[str, int] | None = None
     #: With ``resume_under=``, the first run saves a checkpoint in this folder midway and ends...
     save_to: Path | None = None
     #: ...and the second goes on from the checkpoint in this folder.

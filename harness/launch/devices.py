@@ -112,11 +112,16 @@ def cpu_slots() -> list[str]:
 
 
 def ranks_that_fit_memory() -> int:
+    return max(total_memory() // _RANK_MEMORY, 1)
+
+
+def total_memory() -> int:
+    """In bytes, within the limits of this process's cgroups."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for folder in _cgroup_folders("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             limits += _numbers(folder / name)
-    return max(min(limits) // _RANK_MEMORY, 1)
+    return min(limits)
 
 
 def _cpu_quotas() -> Iterator[float]:

@@ -1,7 +1,7 @@
 """The single-card run and its calibration, made once for all the layouts and workers that share them."""
 
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ from harness.results import JobKind
 from harness.trace.reader import Trace, data_path, manifest_path, read_trace
 
 SINGLE = Layout()
+#: A run with AdamW takes about this many times the memory that it records in one step.
+_MEMORY_PER_STEP = 5
 
 
 @dataclass(frozen=True)
@@ -86,17 +88,31 @@ def run_calibration(case: Case, baseline: Baseline, timeout: float | None, *, fo
             case.run("calibration", baseline.job, SINGLE, folder, probe, timeout)
             return read_trace(folder)
 
-        # A single number's noise is pooled over its steps, so fewer steps need more runs.
-        runs = 2 if len(trace.steps) > 1 else 3
-        # In half precision much of the noise is shared by a whole sample, so a run shows few draws of it.
-        runs += 2 * bool(half_precision(trace))
-        with ThreadPoolExecutor(runs) as pool:
-            traces = list(pool.map(nudged, range(1, runs + 1)))
-        calibration = calibrate(trace, traces)
+        def spent(traces: Iterable[Trace]) -> Iterator[Trace]:
+            for each in traces:
+                yield each
+                manifest_path(each.folder, 0).unlink()
+                data_path(each.folder, 0).unlink()
+
+        runs = calibration_runs(trace)
+        with ThreadPoolExecutor(min(runs, runs_that_fit(trace))) as pool:
+            calibration = calibrate(trace, spent(pool.map(nudged, range(1, runs + 1))))
         write_calibration(trace, calibration)
         if follow and not calibration.followed:
             lock_file.write("does not follow\n")
-        for spent in traces:
-            manifest_path(spent.folder, 0).unlink()
-            data_path(spent.folder, 0).unlink()
         return calibration
+
+
+def calibration_runs(baseline: Trace) -> int:
+    # A single number's noise is pooled over its steps, so fewer steps need more runs.
+    runs = 2 if len(baseline.steps) > 1 else 3
+    # In half precision much of the noise is shared by a whole sample, so a run shows few draws of it.
+    return runs + 2 * bool(half_precision(baseline))
+
+
+def runs_that_fit(baseline: Trace) -> int:
+    """How many repeats of the baseline may run at once. They leave half the memory to other work."""
+    from harness.launch.devices import total_memory
+
+    per_step = baseline.ranks[0].data_bytes // max(len(baseline.steps), 1)
+    return max(1, total_memory() // 2 // max(_MEMORY_PER_STEP * per_step, 1))

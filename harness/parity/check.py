@@ -18,7 +18,7 @@ from harness.compare.tolerances import Tolerance, as_tolerances
 from harness.compare.verdict import Check, Verdict
 from harness.errors import JobError, short_path
 from harness.layout import Layout
-from harness.parity.baseline import Baseline, run_baseline, run_calibration
+from harness.parity.baseline import Baseline, calibration_runs, run_baseline, run_calibration, runs_that_fit
 from harness.parity.runner import Case, Job
 from harness.parity.survey import probe_like
 from harness.rank import Probe
@@ -106,11 +106,12 @@ def check_parity(
 def _run_calibrated(
     case: Case, job: Job, layout: Layout, probe: Probe, expected: Baseline, timeout: float | None
 ) -> tuple[list[Any], Trace, Calibration | None]:
-    """Run the layout beside the baseline's calibration, unless that is stored."""
+    """Run the layout beside the baseline's calibration, or before it if memory is short."""
     measured, follow = bool(expected.trace.facts.get("seeded")), probe.follow is not None
     folder = case.runner.new_folder(case.name)
     pool = ThreadPoolExecutor(1)
-    beside = [pool.submit(run_calibration, case, expected, timeout, follow=follow)] if measured else []
+    at_once = measured and runs_that_fit(expected.trace) > calibration_runs(expected.trace)
+    beside = [pool.submit(run_calibration, case, expected, timeout, follow=follow)] if at_once else []
     pool.shutdown(wait=False)
     try:
         results = case.run("layout", job, layout, folder, probe, timeout)
@@ -122,7 +123,8 @@ def _run_calibrated(
     if not measured:
         return results, trace, None
     with _labelled("a calibration run of the single-card baseline failed"):
-        beside[0].result()
+        for calibrating in beside:
+            calibrating.result()
         return results, trace, run_calibration(case, expected, timeout, follow=trace.followed)
 
 

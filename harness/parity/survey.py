@@ -2,16 +2,19 @@
 
 A job that seeds every weight itself never asks, and runs once. Any other ends its first run as soon as it has
 made its weights. It makes them once more under other seeds, and then runs in full, told which ones changed.
+A script is sure to ask. So it starts under the other seeds, and its full run sees for itself what changed.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from harness.errors import JobError
 from harness.layout import Layout
 from harness.parity.runner import Case, Job
 from harness.rank import Probe, Rank
 from harness.results import JobKind
+from harness.script import Script
 from harness.trace.reader import Trace, read_trace
 
 
@@ -30,6 +33,8 @@ def run_surveyed(
     case: Case, kind: JobKind, job: Job, layout: Layout, folder: Path, probe: Probe, timeout: float | None
 ) -> list[Any]:
     """`Case.run`, for a job that has no baseline to say which weights to seed."""
+    if layout == Layout() and _is_script(job) and (digests := _reseeded_digests(case, job, timeout)):
+        return case.run(kind, job, layout, folder, replace(probe, reseeded_digests=digests), timeout)
     results = case.run(kind, job, layout, folder, replace(probe, survey=True), timeout)
     first = read_trace(folder)
     if "weight_digests" not in first.facts:
@@ -51,6 +56,22 @@ def probe_like(baseline: Trace, *, follow: bool) -> Probe:
         follow=baseline.folder if follow else None,
         random_weights=None if seeded is None else frozenset(seeded),
     )
+
+
+def _is_script(job: object) -> bool:
+    """Every wrapper of a job holds it as `job`."""
+    return isinstance(job, Script) or (is_dataclass(job) and _is_script(getattr(job, "job", None)))
+
+
+def _reseeded_digests(case: Case, job: Job, timeout: float | None) -> dict[str, int] | None:
+    """None if the job fails. It then runs under its own seeds, for an error that its user can repeat."""
+    try:
+        return _survey(case, _Reseeded(job), Layout(), timeout).facts.get("weight_digests")
+    except JobError as error:
+        if error.summary.startswith("TimeoutError"):  # It would only take as long again.
+            raise
+        case.jobs.pop()
+        return None
 
 
 def _changed(case: Case, job: Job, first: Trace, timeout: float | None) -> frozenset[str]:

@@ -159,3 +159,15 @@ def test_a_kto_script_has_a_baseline_and_its_reference_is_seeded(parity, tmp_pat
         tmp_path / "run_kto.py", "--output_dir", "out", "--remove_unused_columns", 0, batch_size=6
     )
     assert parity(script, "tp2").tensor("grad lm_head.weight").any()
+
+
+def test_one_card_runs_a_script_for_one_survey_the_baseline_and_its_calibration(parity, edited, tmp_path):
+    count = f"    print(args.world_size, file=open('{tmp_path}/runs', 'a'), flush=True)\n    trainer = "
+    parity(Script(edited(("    trainer = ", count)), *FLAGS, "--bf16", 0), "dp2")
+    assert sorted((tmp_path / "runs").read_text().split()) == [*"1111", *"22"]
+
+
+def test_a_script_that_fails_in_its_survey_is_reported_from_a_run_under_its_own_seed(parity, edited):
+    fails = "    raise KeyError(paddle.seed(42).initial_seed())\n    trainer = "
+    with pytest.raises(JobError, match=r"(?s)baseline failed: .*KeyError: 42\n.*/baseline-"):
+        parity(Script(edited(("    trainer = ", fails)), *FLAGS), "dp2")

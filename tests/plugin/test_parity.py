@@ -90,3 +90,16 @@ def test_the_folder_outlasts_the_job_and_the_scratch_folder_does_not_lie_in_it(c
     assert folder == Path(case.jobs[0].folder)
     assert (folder / "rank1.safetensors").exists()
     assert not scratch.is_relative_to(folder)
+
+
+def test_a_model_that_fills_the_memory_runs_one_job_at_a_time(parity, monkeypatch):
+    monkeypatch.setattr("harness.parity.baseline._MEMORY_PER_STEP", 2**60)
+    run, others = Case.run, []
+
+    def run_alone(case, kind, *rest):
+        others.append((kind, len(case.running)))
+        return run(case, kind, *rest)
+
+    monkeypatch.setattr(Case, "run", run_alone)
+    assert parity(functools.partial(descend, nudge=2.0**-24), "dp2").verdict.tolerances == "measured"
+    assert others == [("baseline", 0), ("layout", 0), ("calibration", 0), ("calibration", 0)]

@@ -11,7 +11,7 @@ import paddle
 from harness import changes
 from harness.paddle.model.naming import unwrapped
 from harness.paddle.model.partitioning import Weight, local, place_weights
-from harness.rank import Rank
+from harness.rank import Probe, Rank
 from harness.recording.regions import Split
 from harness.recording.samples import sample_digest
 from harness.recording.seeding import EPSILON, nudged, seeded_weight
@@ -52,11 +52,13 @@ def seed_weights(
             parameter.initialize()
     weights = {_label(w, seed): w for w in place_weights(model, splits) if _dtype(w) in EPSILON}
     ledger = vars(rank).setdefault("_ledger", _Ledger())
-    random = set(weights) & (rank.probe.random_weights or set()) if keep_loaded else set(weights)
+    random = _random(rank.probe, weights) if keep_loaded else set(weights)
     wrapped = keep_loaded and type(model).__module__.startswith("paddle.distributed.")
-    made = [_as_made(name, w, wrapped) for name, w in weights.items() if name in random]
+    # Nobody judges a calibration run.
+    judged = () if rank.probe.perturbation else random
+    made = [_as_made(name, w, wrapped) for name, w in weights.items() if name in judged]
     if keep_loaded and rank.probe.survey:
-        ledger.digests |= {name: sample_digest(held_values(w.parameter)) for name, w in weights.items()}
+        ledger.digests |= {name: _digest(weight) for name, weight in weights.items()}
         rank.declare("weight_digests", ledger.digests)
     for name, weight in weights.items():
         computes_in = precision or _dtype(weight)
@@ -99,6 +101,16 @@ def held_values(tensor: Any) -> Array:
     return widened(local(tensor).numpy())
 
 
+def _random(probe: Probe, weights: Mapping[str, Weight]) -> set[str]:
+    if (reseeded := probe.reseeded_digests) is not None:
+        return {name for name, weight in weights.items() if _digest(weight) != reseeded.get(name)}
+    return set(weights) & (probe.random_weights or set())
+
+
+def _digest(weight: Weight) -> int:
+    return sample_digest(held_values(weight.parameter))
+
+
 def _label(weight: Weight, seed: int) -> str:
     return f"{weight.name} (model {seed})" if seed else weight.name
 
@@ -130,7 +142,7 @@ def _keep(rank: Rank, model: Any, name: str, weight: Weight, precision: str) -> 
 
 
 def _assign(model: Any, weight: Weight, values: Array) -> None:
-    value = paddle.to_tensor(np.array(values, order="C")).astype(_dtype(weight))
+    value = paddle.to_tensor(np.asarray(values, order="C")).astype(_dtype(weight))
     with paddle.no_grad():
         paddle.assign(value, local(weight.parameter))
         # Sharding stage 2 copies 16-bit weights into master weights as it wraps the model.

@@ -22,5 +22,5 @@ def settle_weights(rank: Rank, trainer: Any) -> None:
         settled.update(map(id, model.parameters()))
         if is_seeded(model):
             report_initialisation(rank, model)
-        elif rank.probe.survey or rank.probe.random_weights is not None:
+        elif rank.probe.survey or rank.probe.reseeded_digests or rank.probe.random_weights is not None:
             seed_weights(rank, model, seed=seed, precision=precision, keep_loaded=True)
