@@ -1,6 +1,8 @@
 """A pytest plugin that saves each job for the stock way to run, and times its training steps."""
 
 import json
+import os
+import shutil
 import sys
 import time
 from dataclasses import dataclass
@@ -39,11 +41,11 @@ class Stepped:
             paddle.static.Executor.run = timed_run
         else:
             paddle.nn.Layer.__call__ = timed_call
-        result = self.job(rank)
-        (rank.folder / f"stepping.{rank.index}").write_text(
-            str(time.perf_counter() - first[0] if first else 0)
-        )
-        return result
+        try:
+            return self.job(rank)
+        finally:
+            stepping = time.perf_counter() - first[0] if first else 0
+            (rank.folder / f"stepping.{rank.index}").write_text(str(stepping))
 
 
 def pytest_addoption(parser):
@@ -56,10 +58,18 @@ def pytest_configure(config):
     def run_and_save(case, kind, job, layout, folder, probe, timeout):
         if kind not in ("baseline", "layout", "launch"):
             return run(case, kind, job, layout, folder, probe, timeout)
+        # A baseline that ends early for a survey runs again in the same folder, and is saved only once.
+        file = saved / f"{folder.name}.json"
         about = {"name": folder.name, "layout": str(layout), "ranks": layout.world_size, "fails": False}
-        file = saved / f"{time.monotonic_ns()}.json"
+        about |= {"path": sys.path, "cwd": str(Path.cwd()), "variables": dict(os.environ)}
+        about["saves"] = bool(probe.save_to)
+        if probe.resume_from:
+            about["checkpoint"] = str(
+                shutil.copytree(probe.resume_from, saved / folder.name / "checkpoint-1")
+            )
         # A baseline comes wrapped in the watch on its inputs, which the stock way has no use for.
-        file.with_suffix(".job").write_bytes(serialisation.pack_job(getattr(job, "job", job)))
+        plain = job.job if hasattr(job, "listing") else job
+        file.with_suffix(".job").write_bytes(serialisation.pack_job(plain))
         try:
             return run(case, kind, Stepped(job), layout, folder, probe, timeout)
         except JobError:
@@ -67,6 +77,6 @@ def pytest_configure(config):
             raise
         finally:
             stepping = max((float(path.read_text()) for path in folder.glob("stepping.*")), default=0)
-            file.write_text(json.dumps({**about, "stepping": stepping, "path": sys.path}))
+            file.write_text(json.dumps({**about, "stepping": stepping}))
 
     Case.run = run_and_save

@@ -2,16 +2,15 @@
 
 import json
 import sys
-import tempfile
 from pathlib import Path
 
 import wrapt
 
 from harness.launch import serialisation
 from harness.paddle.setup.cluster import ExternalRank, external_rank, launched_rank
-from harness.rank import recording
+from harness.rank import Probe, recording
 
-saved = Path(sys.argv[1])
+saved, scratch = map(Path, sys.argv[1:])
 about = json.loads(saved.read_text())
 sys.path[:] = about["path"]
 for speed_up in ("rewriting", "shortcuts"):
@@ -20,9 +19,12 @@ for speed_up in ("rewriting", "shortcuts"):
     )
 
 member = launched_rank() or ExternalRank(0, (("127.0.0.1", 0),))
+probe = Probe(
+    save_to=scratch / "saved" if about["saves"] else None,
+    resume_from=Path(about["checkpoint"]) if "checkpoint" in about else None,
+)
 with (
-    tempfile.TemporaryDirectory() as folder,
-    recording(Path(folder), member.index, about["layout"]) as rank,
     external_rank(member, "cpu"),
+    recording(scratch / "trace", member.index, about["layout"], probe=probe, scratch=scratch) as rank,
 ):
     serialisation.unpack_job(saved.with_suffix(".job").read_bytes())(rank)
