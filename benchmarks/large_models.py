@@ -2,8 +2,8 @@
 
     python -m benchmarks.large_models [WIDTHxDEPTH ...] [--layout tp2]
 
-Training is the example script in float32 with nothing recorded, once on one card and once under the layout, on
-ranks as warm as the check's. Both sides build the model, take two steps, write a checkpoint and save the model.
+Training is the example script in float32 with nothing recorded, once on one card and once under the layout,
+on ranks as warm as the check's. Both sides build the model, take two steps, and save it with a checkpoint.
 """
 
 import argparse
@@ -110,17 +110,13 @@ def main():
         for name, cost in (("training", plain), ("check", check)):
             print(f"  {name:<10}{cost.seconds:7.1f} s {cost.cpu_seconds:7.1f} s of CPU", end="")
             print(f"{cost.memory >> 20:7} MB of memory {cost.traces >> 20:7} MB of traces")
-        print(
-            f"  {'ratio':<10}{check.seconds / plain.seconds:7.2f} x {check.cpu_seconds / plain.cpu_seconds:7.2f} x"
-        )
+        ratios = check.seconds / plain.seconds, check.cpu_seconds / plain.cpu_seconds
+        print(f"  {'ratio':<10}{ratios[0]:7.2f} x {ratios[1]:7.2f} x")
         first = first or (weights, *astuple(check))
         if weights != first[0]:
-            growth = (now / then for now, then in zip((weights, *astuple(check)), first, strict=True))
-            print(
-                "  {:.1f}x the weights: {:.1f}x the time, {:.1f}x the CPU, {:.1f}x the memory, {:.1f}x the traces".format(
-                    *growth
-                )
-            )
+            names, figures = ("weights", "time", "CPU", "memory", "traces"), (weights, *astuple(check))
+            growth = zip(names, figures, first, strict=True)
+            print("  growth: " + ", ".join(f"{now / then:.1f}x the {name}" for name, now, then in growth))
 
 
 if __name__ == "__main__":

@@ -167,3 +167,26 @@ def test_an_error_in_a_rewritten_copy_names_the_source_line(launch, subject):
     )
     with pytest.raises(JobError, match=r'subject\.py", line 6'):
         launch(run_layer("Net", 0, static=True), "single")
+
+
+def test_an_op_that_fails_as_a_program_runs_names_its_line_and_python_still_gets_whole_stacks(launch):
+    from harness import JobError
+
+    def job(rank):
+        import traceback
+
+        import paddle
+
+        def pick(values, at):
+            return paddle.gather(values, at)
+
+        def nested(depth):
+            return nested(depth - 1) if depth else len(traceback.extract_stack())
+
+        assert nested(30) > 30
+        paddle.jit.to_static(pick, full_graph=True)(paddle.ones([2]), paddle.to_tensor([7]))
+
+    with pytest.raises(
+        JobError, match=r"(?s)In transformed code.*in pick\n.*return paddle.gather.*<--- HERE"
+    ):
+        launch(job, "single")
