@@ -5,6 +5,7 @@ name. tests/test_patches.py lists every patch.
 """
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,8 +46,12 @@ def replace(owner: Any, name: str, value: Any, *, new: bool = False) -> Any:
         raise PatchError(_target(owner, name), "does not exist")
     _log.debug("patching %s", _target(owner, name))
     original = getattr(owner, name, None)
-    # A layer's own `__setattr__` would bind a function as a method, so an instance's is bypassed.
-    (setattr if isinstance(owner, type) else object.__setattr__)(owner, name, value)
+    # A layer's own `__setattr__` would bind a function as a method, and that of PaddleNLP's metaclass would
+    # drop `return_dict` and the like from a new `forward`. Only a C++ class's cannot be bypassed.
+    if not isinstance(owner, type):
+        object.__setattr__(owner, name, value)
+    else:
+        (type.__setattr__ if inspect.isfunction(type(owner).__setattr__) else setattr)(owner, name, value)
     return original
 
 

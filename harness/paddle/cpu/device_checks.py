@@ -7,7 +7,8 @@ import paddle
 import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed.fleet.meta_parallel import tensor_parallel
-from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
+from paddle.distributed.fleet.meta_parallel.parallel_layers import pp_layers
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3, group_sharded_storage
 from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_helper
 
 from harness.collectives import world
@@ -30,12 +31,22 @@ def install() -> None:
     tensor_fusion_helper.alignment["cpu"] = tensor_fusion_helper.alignment["gpu"]
     replace(tensor_fusion_helper, "get_current_device_type", lambda: "cpu")
 
+    around(pp_layers, "recompute_hybrid")(_as_a_custom_device)
+    # To save, stage 3 copies each weight to the CPU and frees the original, which here would be the copy.
+    replace(group_sharded_stage3, "_device2cpu", lambda tensor: tensor.clone())
+
     # Stage 2 copies its parameter buffer to a card unless it is told not to.
     @around(group_sharded_storage.ParamStorage, "add_rank_params")
     def add_rank_params(
         add: Any, storage: Any, parameters: Any, alignment: Any, convert_gpu: bool = True
     ) -> Any:
         return add(storage, parameters, alignment, False)
+
+
+def _as_a_custom_device(recompute: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A pipeline's `recompute_interval` asserts that it is on an accelerator, and needs nothing of one."""
+    with replaced(paddle.device, "get_all_custom_device_type", lambda: ["cpu"]):
+        return recompute(*arguments, **keywords)
 
 
 def _broadcast_input_data(hcg: Any, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:

@@ -28,8 +28,8 @@ class _Alias:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside DataParallel, fleet's wrappers and LoRA's."""
-    if type(model).__name__ == "LoRAModel":
+    """The model inside DataParallel, fleet's wrappers and the adapters' that keep its names."""
+    if type(model).__name__ in ("LoRAModel", "VeRAModel", "LoKrModel"):
         return model.model
     for attribute in ("_layers", "_layer"):
         if type(model).__module__.startswith("paddle.distributed.") and attribute in model._sub_layers:

@@ -31,7 +31,8 @@ def _in_files(folder: Path) -> Iterator[tuple[str, SavedTensor]]:
     indexed = {
         entry
         for index in folder.glob("*.index*.json")
-        for entry in json.loads(index.read_text())["weight_map"].items()
+        # The index of an optimiser's state that is not merged lists no tensors.
+        for entry in json.loads(index.read_text()).get("weight_map", {}).items()
     }
     for path in sorted((*folder.glob("*.safetensors"), *folder.glob("*.pdparams"))):
         if _NOT_WEIGHTS.search(path.name):

@@ -7,7 +7,7 @@ the end of the job.
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class _Expected:
     optional: frozenset[str]
     #: PaddleFormers renames, cuts and transposes what it exports, so that is compared with one card's export.
     exported: bool = False
+    #: The 16-bit weights that may be stored as their master weights.
+    spared: frozenset[str] = frozenset()
 
 
 def check_saved(rank: Rank, model: Any, folder: str | os.PathLike[str], *, step: int = 0) -> None:
@@ -118,14 +120,10 @@ class SaveWatch:
 def _expect(model: Any, held: Held, step: int, spare: bool = False, exported: bool = False) -> _Expected:
     # An adapter is saved without the frozen model under it.
     adapter = any(".peft." in type(layer).__module__ for layer in model.sublayers(include_self=True))
-    optional = frozenset(
-        weight.name
-        for weight, value in held
-        if (adapter and weight.parameter.stop_gradient) or (spare and value.element_size() == 2)
-    )
-    return _Expected(
-        step, [(weight, held_values(value).copy()) for weight, value in held], optional, exported
-    )
+    frozen = frozenset(weight.name for weight, _ in held if adapter and weight.parameter.stop_gradient)
+    spared = frozenset(weight.name for weight, value in held if spare and value.element_size() == 2)
+    weights = [(weight, held_values(value).copy()) for weight, value in held]
+    return _Expected(step, weights, frozen | spared, exported, spared)
 
 
 def _compare(rank: Rank, model: Any, folder: Path, expected: _Expected) -> None:
@@ -146,11 +144,18 @@ def _compare(rank: Rank, model: Any, folder: Path, expected: _Expected) -> None:
         # A tied weight may be saved under any of its names.
         names = dict.fromkeys((weight.name, *keys.get(id(weight.parameter), ())))
         tensors = [tensor for name in names for tensor in saved.get(name, ())]
+        if weight.name in expected.spared:
+            tensors = [replace(each, values=_rounded(each.values, weight)) for each in tensors]
         if (tensors or weight.name not in expected.optional) and (
             problem := what_is_lost(values, weight.region, rank.coordinates["tp"], tensors)
         ):
             lost[weight.name] = f"{problem} ({folder.name})"
     rank.observe(Save(folder.name, expected.step, lost))
+
+
+def _rounded(master: Array, weight: Weight) -> Array:
+    with paddle.base.dygraph.guard():
+        return held_values(paddle.to_tensor(master).astype(weight.parameter.dtype))
 
 
 def _meet(rank: Rank) -> None:
