@@ -137,4 +137,34 @@ BUGS = {
         "Qwen's network class crashes under sp",
         r"Input\(Logits\) and Input\(Label\).*qwen/modeling_network\.py",
     ),
+    "B98": Bug(
+        "a prefix does not load under tp, and means another one there",
+        r"first: +(loaded prefix_encoder|loss )",
+        "splits the prefix's encoder, and gives each rank its own heads",
+        lambda layout: layout.tp > 1,
+        overcorrects=True,
+        tensor="prefix_encoder",
+    ),
+    "B122": Bug(
+        "refined_recompute crashes",
+        r"switch_rng_state_tracker\(\) missing 2 required",
+        "passes NumPy's and Python's random states too",
+    ),
+    "B123": Bug(
+        "a pipeline under tp mixes the ranks' ALiBi slopes",
+        FORWARD,
+        "sends whole tensors between the stages of a model with ALiBi",
+        lambda layout: layout.tp > 1 < layout.pp and not layout.sp,
+    ),
+    "B125": Bug(
+        "negatives from other ranks divide the gradient by their number",
+        r"first: +grad .*every gradient is 1/\d+ of the baseline",
+        "multiplies the gathered embeddings' gradient by the number of ranks",
+        lambda layout: layout.batch_shards > 1,
+        overcorrects=True,
+        tensor="qwen2.",
+    ),
+    "B124": Bug(
+        "LoRA-GA crashes under plain dp", r"UnboundLocalError: .*'data_parallel_group'.*loraga_utils\.py"
+    ),
 }

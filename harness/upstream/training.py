@@ -105,4 +105,20 @@ BUGS = {
         "compiled sharding stage 2 crashes with master gradients",
         r"no attribute 'main_grad'.*in _finish_update",
     ),
+    "B100": Bug(
+        "sharding stage 2's overlapped reduce races with accumulation",
+        r"first: +grad ",
+        "waits for stage 2's last reduce before each forward pass",
+        lambda layout: layout.stage == 2,
+    ),
+    "B105": Bug(
+        "sharding's enable_release_grads crashes a pipeline that overlaps its reduces",
+        r"_has_grad .* returned a result with an exception set",
+    ),
+    "B110": Bug(
+        "weights that Paddle's qkv and ffn pass has fused are never decayed",
+        r"first: +weight ",
+        "decays a fused weight as it would decay its first part",
+        lambda layout: layout.pir,
+    ),
 }

@@ -38,5 +38,11 @@ BUGS = {
     "B111": Bug(
         "AutoTrainer cannot resume the plain Trainer's checkpoint",
         r"KeyError: LocalTensorIndex.*ckpt_converter\.py",
+        "gives each piece of the converted checkpoint its shape",
+    ),
+    "B120": Bug("ordered_save_group_size crashes on a checkpoint", r"_ordered_save\(\) takes 3 positional"),
+    "B121": Bug(
+        "the checkpoint converter crashes on sharding in float32, and on stage 3",
+        r"in load_state_dict_and_rename\s+(assert len\(old_names\)|if v\.numel\(\))",
     ),
 }

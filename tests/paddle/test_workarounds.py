@@ -99,6 +99,8 @@ def test_an_unknown_workaround_is_refused(parity):
 def test_the_manual_lists_every_bug_and_workaround():
     page = (Path(__file__).parents[2] / "docs" / "upstream-bugs.md").read_text()
     assert set(BUGS) <= set(re.findall(r"^\| \[(B\d+)\]", page, re.MULTILINE))
-    assert re.findall(r"^\| (B\d+) \|", page, re.MULTILINE) == [
-        n for n, bug in BUGS.items() if bug.workaround
-    ]
+    with_workarounds = re.findall(r"^\| \[(B\d+)\].*\| [^|]+ \|$", page, re.MULTILINE)
+    assert with_workarounds == [name for name, bug in BUGS.items() if bug.workaround]
+    assert sorted(re.findall(r"^\| \[B(\d+)\]", page, re.MULTILINE)) == sorted(
+        re.findall(r'<a id="b(\d+)">', page)
+    )

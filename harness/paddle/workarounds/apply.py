@@ -2,6 +2,7 @@
 
 from harness.layout import Layout
 from harness.paddle.workarounds import (  # noqa: F401
+    adapters,
     experts,
     families,
     gradient_merge,

@@ -1,8 +1,11 @@
 """Workarounds for the forward passes of single model families."""
 
+import random
 from typing import Any
 
+import numpy as np
 import paddle
+from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from harness.paddle.model.topology import hybrid_group
@@ -158,3 +161,24 @@ def _ask_for_the_reduce_op_alone(fix: Application, module: Any) -> None:
         if rest:
             fix.note()
         return original(op)
+
+
+@workaround("B122", "paddlenlp.transformers.refined_recompute")
+def _pass_the_other_random_states(fix: Application, module: Any) -> None:
+    @around(module, "switch_rng_state_tracker")
+    def switch(original: Any, state: Any, tracker: Any, *others: Any) -> Any:
+        if not others:
+            fix.note()
+        return original(state, tracker, *others or (np.random.get_state(), random.getstate()))
+
+
+@workaround("B123", "paddlenlp.transformers.llama.modeling_pp", "paddlenlp.transformers.gemma.modeling_pp")
+def _send_whole_tensors_between_stages(fix: Application, module: Any) -> None:
+    @around(getattr(module, "LlamaForCausalLMPipe", None) or module.GemmaForCausalLMPipe, "__init__")
+    def build(original: Any, model: Any, config: Any, *arguments: Any, **keywords: Any) -> None:
+        strategy = fleet.fleet._user_defined_strategy
+        in_parts = config.tensor_parallel_degree > 1 and strategy.pipeline_configs["enable_partial_send_recv"]
+        if config.alibi and in_parts:
+            fix.note()
+            strategy.pipeline_configs = {"enable_partial_send_recv": False}
+        original(model, config, *arguments, **keywords)

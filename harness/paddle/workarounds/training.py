@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import hybrid_parallel_optimizer
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 
 from harness.paddle.recorder.flat import SLICE
 from harness.paddle.workarounds.registry import Application, workaround
@@ -141,3 +142,32 @@ def _unscale(scaler: Any, optimizer: Any) -> None:
     held = (getattr(weight, "main_grad", None) for weight in paddle.utils.flatten(optimizer._parameter_list))
     gradients = [gradient for gradient in held if gradient is not None]
     replace(scaler, "_found_inf", paddle._C_ops.check_finite_and_unscale_(gradients, scaler._scale)[1])
+
+
+@workaround("B100", "paddle")
+def _wait_for_the_last_reduce(fix: Application, _: Any) -> None:
+    @around(GroupShardedStage2, "forward")
+    def forward(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if model._reduce_overlap and (task := model._sharding_optimizers[0]._comm_task):
+            fix.note()
+            task.wait()
+        return original(model, *arguments, **keywords)
+
+
+@workaround("B110", *_TRAINERS)
+def _decay_fused_weights_as_their_parts(fix: Application, module: Any) -> None:
+    @around(module.Trainer, "create_optimizer")
+    def create(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        optimizer = original(trainer, *arguments, **keywords)
+        decays: Any = getattr(trainer.optimizer, "_apply_decay_param_fun", None)
+
+        def decays_its_first_part(name: str) -> bool:
+            parts = (weight.name for weight in trainer.model.parameters())
+            if not decays(name) and any(name.startswith(f"fused_{part}_") and decays(part) for part in parts):
+                fix.note()
+                return True
+            return bool(decays(name))
+
+        if decays is not None:
+            trainer.optimizer._apply_decay_param_fun = decays_its_first_part
+        return optimizer

@@ -1,5 +1,6 @@
 """Workarounds for evaluating, saving and resuming."""
 
+import dataclasses
 from collections.abc import Sized
 from typing import Any
 
@@ -66,3 +67,20 @@ def _flatten_what_is_loaded(fix: Application, _: Any) -> None:
             fix.note()
             state = {f"{key}.{name}": tensor for key, part in state.items() for name, tensor in part.items()}
         return original(state, *arguments, **keywords)
+
+
+@workaround("B111", "paddlenlp.trainer.utils.ckpt_converter")
+def _give_each_piece_its_shape(fix: Application, module: Any) -> None:
+    @around(module, "_load_state_dict")
+    def load(original: Any, target: Any, source: Any, metadata: Any, **keywords: Any) -> Any:
+        for each in metadata:
+            shapes = {
+                (name, tuple(piece.global_offset)): tuple(piece.local_shape)
+                for name, pieces in each.state_dict_metadata.items()
+                for piece in pieces
+            }
+            for index in [index for index in each.storage_metadata if index.local_shape is None]:
+                fix.note()
+                shaped = dataclasses.replace(index, local_shape=shapes[index.tensor_key, index.global_offset])
+                each.storage_metadata[shaped] = each.storage_metadata.pop(index)
+        return original(target, source, metadata, **keywords)
