@@ -59,7 +59,7 @@ def auto_parallel(rank: Rank, recipe: Recipe) -> None:
 
 def plain(rank: Rank, recipe: Recipe) -> None:
     model = LlamaForCausalLM(llama_config(rank, recipe))
-    seed_weights(rank, model)
+    seed_weights(rank, model, precision=recipe.precision)
     train_on_text(rank, recipe, Trainer, model=model, args=TrainingArguments(**arguments(rank, recipe)))
 
 

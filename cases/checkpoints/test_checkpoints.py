@@ -1,13 +1,11 @@
 """Each job loads a pretrained Llama, trains, writes a checkpoint and saves the model, merged under tp."""
 
-from dataclasses import replace
-
 import pytest
 
 from harness import known_bug
 
 from ..remote import Jobs
-from .settings import SMALL, Finetune
+from .settings import AUTO, Finetune
 
 pytestmark = pytest.mark.multigpu
 jobs = Jobs(__package__, "jobs")
@@ -20,8 +18,6 @@ SETUPS = {
     "lora": Finetune(lora=True),
     "lora-unified": Finetune(lora=True, unified=True),
 }
-#: AutoTrainer updates after each micro-batch when an epoch has no more steps than that (B22).
-AUTO = replace(SMALL, accumulation=1)
 
 
 def saved(result):

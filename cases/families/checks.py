@@ -10,7 +10,7 @@ from harness import Layout
 from ..remote import Jobs
 from .family import Family, Model, Run
 
-jobs, discovery = (Jobs(__package__, module) for module in ("jobs", "discovery"))
+jobs, untrained, discovery = (Jobs(__package__, module) for module in ("jobs", "untrained", "discovery"))
 #: The folder that one card has saved each model in.
 _checkpoints: dict[str, Path] = {}
 
@@ -22,7 +22,7 @@ def check_run(parity, launch, tmp_path_factory, model: Model, run: Run) -> None:
         launch(jobs.save(model, folder), "single")
         _checkpoints[key] = folder
     folder = _checkpoints[key]
-    job = jobs.train if run.trains else jobs.predict
+    job = jobs.train if run.job == "train" else getattr(untrained, run.job)
     baseline = job(model, folder, Run("single", api=run.against))
     result = parity(
         job(model.without(run.bug), folder, replace(run, bug=None)), run.layout, baseline=baseline

@@ -31,8 +31,8 @@ class Run:
     api: str = "fleet"
     #: The `api` of the baseline.
     against: str = "fleet"
-    #: False to compare only the loss of one forward pass, which needs no calibration.
-    trains: bool = True
+    #: "train", or a job in ``untrained.py``.
+    job: str = "train"
     #: Neither side gets a workaround.
     stock: bool = False
     #: The form of the checkpoint: "shards" of safetensors, one "safetensors" file, or "pdparams".
@@ -104,4 +104,5 @@ def _marks(family: Family, run: Run) -> list[Any]:
 
 def _id(family: Family, run: Run) -> str:
     api, bug = "" if run.api == "fleet" else run.api, run.bug and run.bug.args[0]
-    return "-".join(filter(None, (bug, family.name, api, run.layout, run.label)))
+    job = run.job if run.job in ("decode", "reload") else ""
+    return "-".join(filter(None, (bug, family.name, api, run.layout, job, run.label)))

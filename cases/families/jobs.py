@@ -14,9 +14,9 @@ from typing import Any
 import paddle
 
 from harness import Rank
-from harness.paddle import init_fleet, seed_weights, work_around
+from harness.paddle import seed_weights, work_around
 
-from ..data import Sample, stack, text
+from ..data import Sample, text
 from ..training import Rows, arguments, parallel_fields, train_on_text
 from . import adapters
 from .family import Model, Run
@@ -43,7 +43,7 @@ def save(rank: Rank, model: Model, folder: Path) -> None:
     for files, options in _FILES[model.package].items():
         built.save_pretrained(str(folder / files), **options)
     if adapter := model.recipe.config.get("adapter"):
-        adapters.save(rank, built, adapter, folder / "adapter")
+        adapters.save(rank, built, adapter, folder)
 
 
 def train(rank: Rank, model: Model, folder: Path, run: Run) -> int:
@@ -64,24 +64,16 @@ def train(rank: Rank, model: Model, folder: Path, run: Run) -> int:
             layer.register_forward_pre_hook(lambda *_: calls.append(1))
         return trainer
 
-    trainer, _ = train_on_text(rank, model.recipe, loaded_trainer, train_dataset=Rows(_samples(rank, model)))
+    trainer, _ = train_on_text(rank, model.recipe, loaded_trainer, train_dataset=Rows(samples(rank, model)))
     if run.api == "fleet":
         trainer.save_model(merge_tensor_parallel=True)
-    return len(calls)
+    passes = len(calls)
+    if "adapter" in model.recipe.config:
+        adapters.evaluate_merged(trainer, Rows(samples(rank, model)[: model.recipe.batch]))
+    return passes
 
 
-def predict(rank: Rank, model: Model, folder: Path, run: Run) -> None:
-    """Record only the loaded model's loss, on rows that have padding at both ends."""
-    work_around(rank, *model.workarounds)
-    if rank.layout.tp > 1:
-        init_fleet(rank)
-    batch = stack(_samples(rank, replace(model, recipe=replace(model.recipe, uneven=True))))
-    batch["input_ids"][:, 0] = 0
-    inputs = {key: paddle.to_tensor(value) for key, value in batch.items()}
-    rank.record("loss", _load(rank, model, folder, run)(**inputs)[0])
-
-
-def _samples(rank: Rank, model: Model) -> list[Sample]:
+def samples(rank: Rank, model: Model) -> list[Sample]:
     more = model.inputs(model.recipe.length) if model.inputs else {}
     return [row | more for row in text(model.recipe, rank.seed)]
 
@@ -90,10 +82,10 @@ def _fleet_trainer(rank: Rank, model: Model, folder: Path, run: Run, **parts: An
     trainers = importlib.import_module(f"{model.package}.trainer")
     recompute = {"recompute": True} if run.switches.get("recompute") else {}
     options = trainers.TrainingArguments(**arguments(rank, model.recipe, **recompute))
-    return trainers.Trainer(model=_load(rank, model, folder, run), args=options, **parts)
+    return trainers.Trainer(model=load(rank, model, folder, run), args=options, **parts)
 
 
-def _load(rank: Rank, model: Model, folder: Path, run: Run) -> Any:
+def load(rank: Rank, model: Model, folder: Path, run: Run) -> Any:
     chosen = _one_card_class(model)
     if rank.layout.pp > 1:
         module = _module(model, "modeling_pp" if model.package == "paddlenlp" else "modeling")
@@ -104,7 +96,7 @@ def _load(rank: Rank, model: Model, folder: Path, run: Run) -> Any:
         str(folder / run.files), config=_laid_out(rank, model, run), dtype="float32"
     )
     adapter = model.recipe.config.get("adapter")
-    return adapters.load(loaded, adapter, folder / "adapter") if adapter else loaded
+    return adapters.load(loaded, adapter, folder, run.files) if adapter else loaded
 
 
 def _for_flex_checkpoint(rank: Rank, folder: Path) -> Path:

@@ -21,6 +21,14 @@ AUXILIARY_LOSS = {"output_router_logits": True, "router_aux_loss_coef": 0.1}
 GATHERED = {"tensor_parallel_output": False}
 RECOMPUTE = {"recompute": True}
 FLASH = {"use_flash_attention": True}
+#: The layers are recomputed, but for these parts of them.
+REFINED = RECOMPUTE | {
+    "recompute_use_reentrant": False,
+    "refined_recompute": {
+        f"{block}_{cut}_ln": -1 for block in ("attention", "mlp") for cut in ("column", "row")
+    },
+}
+DECODE = Run("tp2", job="decode")
 
 DEEPSEEK = {
     "num_key_value_heads": 8,
@@ -66,7 +74,9 @@ FAMILIES = (
         [Run("tp2", "gathered", GATHERED), Run("tp2-sp")],
         "B74",
     ),
-    Family("bloom", "BloomForCausalLM", {"n_layer": 2, "n_head": 8}, [Run("tp2", "recompute", RECOMPUTE)]),
+    Family(
+        "bloom", "BloomForCausalLM", {"n_layer": 2, "n_head": 8}, [DECODE, Run("tp2", "recompute", RECOMPUTE)]
+    ),
     Family(
         "chatglm",
         "ChatGLMForCausalLM",
@@ -74,7 +84,7 @@ FAMILIES = (
         [
             Run("tp2", "recompute", RECOMPUTE),
             Run("tp2", "gathered", GATHERED),
-            Run("tp2", trains=False, bug=marks.MEAN_OF_ALL),
+            Run("tp2", job="predict", bug=marks.MEAN_OF_ALL),
         ],
         inputs=_two_positions,
         recipe={"hidden": 96, "uneven": False},
@@ -100,8 +110,9 @@ FAMILIES = (
         "DeepseekV2ForCausalLM",
         DEEPSEEK,
         [
+            DECODE,
             Run("tp2", "gathered-recompute", GATHERED | RECOMPUTE),
-            Run("pp2"),
+            Run("pp2", "flash-recompute", FLASH | RECOMPUTE),
             Run("tp2", api="auto", config=V3_ROUTER | {"aux_loss_alpha": 1.0}),
             Run("single", switches={"rope_scaling": None}, bug=marks.PLAIN_ROPE),
             Run("tp2", bug=marks.SHARED_KEY),
@@ -130,8 +141,10 @@ FAMILIES = (
         "GemmaForCausalLM",
         GROUPED | {"head_dim": 10},
         [
+            DECODE,
+            Run("pp2", "whole_kv-alibi-recompute", RECOMPUTE, config=WHOLE_KV_HEAD | ALIBI),
             Run("tp2-sp", "gathered-recompute", GATHERED | RECOMPUTE),
-            Run("tp2-pp2-sp"),
+            Run("tp2-pp2-sp", "flash", FLASH),
             Run("tp2", "whole_kv-alibi", config=WHOLE_KV_HEAD | ALIBI),
             Run("tp2", config=WHOLE_KV_HEAD | ALIBI, bug=marks.WHOLE_KV),
             Run("tp2-sp", bug=marks.GEMMA_SP),
@@ -156,6 +169,7 @@ FAMILIES = (
         "GPTForCausalLM",
         GPT | {"fuse_attention_qkv": True},
         [
+            DECODE,
             Run("tp2-sp"),
             Run("tp2-pp2-sp"),
             Run("tp2-sp", api="auto"),
@@ -179,7 +193,7 @@ FAMILIES = (
         [
             Run("tp2", "recompute", RECOMPUTE),
             Run("single", bug=marks.WHERE),
-            Run("tp2", trains=False, bug=marks.PAD_ROW),
+            Run("tp2", job="predict", bug=marks.PAD_ROW),
         ],
         "B70",
         recipe={"uneven": False},
@@ -189,29 +203,36 @@ FAMILIES = (
         "LlamaForCausalLM",
         GROUPED,
         [
+            DECODE,
+            Run("tp2", job="reload"),
+            Run("tp2", "refined", REFINED),
+            Run("tp2-pp2", "fused-alibi", config=FUSED_ON_LOADING | ALIBI),
             Run("tp2", "whole_kv-tied-gathered", GATHERED | FLASH, config=WHOLE_KV_HEAD | TIED),
-            Run("tp2-sp", "fused-alibi-recompute", RECOMPUTE, config=FUSED_ON_LOADING | ALIBI),
-            Run("pp2", "recompute", RECOMPUTE, files="safetensors"),
+            Run("tp2-sp", "fused-alibi-refined", REFINED, config=FUSED_ON_LOADING | ALIBI),
+            Run("pp2", "refined", REFINED, files="safetensors"),
             Run("tp2-sp", api="auto"),
             Run("pp2-pir", api="auto"),
             Run("tp2-sp", api="network"),
             Run("pp2-pir", api="network"),
             Run("tp2", config=WHOLE_KV_HEAD | TIED, bug=marks.WHOLE_KV_REPEATED),
+            Run("tp2", switches=REFINED, bug=marks.REFINED),
+            Run("tp2-pp2", config=FUSED_ON_LOADING | ALIBI, bug=marks.MIXED_SLOPES),
         ],
-        "B88",
+        "B88 B122 B123",
     ),
     Family(
         "mistral",
         "MistralForCausalLM",
         GROUPED,
-        [Run("tp2", "recompute", RECOMPUTE), Run("tp2", "gathered", GATHERED, files="safetensors")],
+        [DECODE, Run("tp2", "recompute", RECOMPUTE), Run("tp2", "gathered", GATHERED, files="safetensors")],
     ),
     Family(
         "mixtral",
         "MixtralForCausalLM",
         GROUPED | AUXILIARY_LOSS | {"num_local_experts": 4},
         [
-            Run("tp2"),
+            DECODE,
+            Run("tp2", "flash", FLASH),
             Run("tp2", "gathered-recompute", GATHERED | RECOMPUTE),
             Run("single", bug=marks.WHERE),
             Run("tp2-sp", bug=marks.THREE_AXES),
@@ -229,8 +250,10 @@ FAMILIES = (
         "QWenForCausalLM",
         {"kv_channels": 10},
         [
+            DECODE,
+            Run("pp2", "recompute", RECOMPUTE),
             Run("tp2", "fused-gathered", GATHERED, config={"fuse_attention_ffn": True}),
-            Run("tp2-sp", "recompute", RECOMPUTE),
+            Run("tp2-sp", "flash-refined", FLASH | REFINED),
             Run("tp2-pp2-sp"),
             Run("tp2", api="auto", against="network"),
             Run("pp2-pir", api="auto", against="network"),
@@ -240,26 +263,29 @@ FAMILIES = (
             Run("single", api="network", bug=marks.QKV_ORDER),
             Run("tp2-sp", api="network", against="network", bug=marks.QWEN_SP),
         ],
-        "B74",
+        "B74 B122",
     ),
     Family(
         "qwen2",
         "Qwen2ForCausalLM",
         GROUPED | TIED,
         [
-            Run("tp2", "fused-untied-gathered", GATHERED, config=FUSED | UNTIED),
-            Run("tp2-sp", "recompute", RECOMPUTE),
+            DECODE,
+            Run("pp2", "recompute", RECOMPUTE),
+            Run("tp2", "fused-untied-gathered-refined", GATHERED | REFINED, config=FUSED | UNTIED),
+            Run("tp2-sp", "refined", REFINED),
             Run("tp2-pp2-sp"),
         ],
-        "B26",
+        "B26 B122",
     ),
     Family(
         "qwen2_moe",
         "Qwen2MoeForCausalLM",
         GROUPED | EXPERTS | FUSED | {"moe_intermediate_size": 26, "shared_expert_intermediate_size": 36},
         [
+            DECODE,
             Run("tp2", "gathered-recompute", GATHERED | RECOMPUTE),
-            Run("pp2"),
+            Run("pp2", "flash-recompute", FLASH | RECOMPUTE),
             Run("tp2", bug=marks.unmapped(r"qkv_proj\.weight")),
             Run("tp2-sp", bug=marks.QWEN2_MOE_SP),
         ],
@@ -295,9 +321,9 @@ FAMILIES = (
         | {"use_loss_mask": False, "reset_attention_mask": False, "reset_position_ids": False},
         [
             Run("tp2"),
-            Run("tp2", "stock", stock=True, trains=False),
+            Run("tp2", "stock", stock=True, job="predict"),
             Run("tp2", stock=True, bug=marks.YUAN_COLUMNS),
-            Run("tp2", stock=True, trains=False, files="safetensors", bug=marks.CUT_TWICE),
+            Run("tp2", stock=True, job="predict", files="safetensors", bug=marks.CUT_TWICE),
             Run("tp2-sp", bug=marks.YUAN_SP),
         ],
         "B73",

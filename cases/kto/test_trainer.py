@@ -79,6 +79,11 @@ def test_dpo(parity, layout, head):
     check_trainer(parity, Dpo(Recipe(accumulation=2), evaluate=True, metrics=MEANS).with_head(head), layout)
 
 
+def test_dpo_lora(parity):
+    """The reference is the policy with its adapters turned off."""
+    check_trainer(parity, Dpo(Recipe(accumulation=2), lora=True, evaluate=True, metrics=MEANS), "pp2")
+
+
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("layout", ["tp2-sp"])
 def test_half_precision(parity, layout, precision):

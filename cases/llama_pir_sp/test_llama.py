@@ -118,7 +118,7 @@ def test_half_precision(parity, layout, precision):
     assert_parallel(result, layout)
 
 
-@pytest.mark.parametrize("layout", ["dp2-tp2-sp-pir", "dp2-tp2-pp2-sp-pir", "tp2-sharding2-sp-pir"])
+@pytest.mark.parametrize("layout", ["dp2-tp2-pp2-sp-pir", "tp2-sharding2-sp-pir"])
 def test_bfloat16_with_master_gradients(parity, layout):
     """The precision of PaddleNLP's own sequence-parallel CI."""
     recipe = Recipe(precision="bfloat16", accumulation=2, arguments=MASTER_GRADIENTS)

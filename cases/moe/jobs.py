@@ -17,11 +17,11 @@ from ..recipe import Recipe
 from ..training import arguments, model_config, train_on_text
 
 
-def train(rank: Rank, recipe: Recipe) -> dict[str, Any]:
+def train(rank: Rank, recipe: Recipe, unified: bool = False) -> dict[str, Any]:
     work_around(rank, "B9")
     if rank.layout.ep > 1 and rank.layout.tp == 1:
         init_fleet(rank)  # The layers take their group from fleet, which pure dp does not start.
-    options = TrainingArguments(**arguments(rank, recipe))
+    options = TrainingArguments(**arguments(rank, recipe, unified_checkpoint=unified))
     model = Qwen2MoeForCausalLM(model_config(Qwen2MoeConfig, rank, recipe))
     seed_weights(rank, model)
     _, recorder = train_on_text(rank, recipe, Trainer, model=model, args=options)

@@ -1,5 +1,6 @@
 """Qwen2-MoE with its experts spread over ranks computes what it computes on one card."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -44,6 +45,14 @@ def test_experts(parity, layout, experts):
     assert all(ran["split"] == (Layout.parse(layout).tp > 1) for ran in result.results)
     for expert in range(4):
         assert result.tensor(f"grad qwen2_moe.layers.0.mlp.experts.{expert}.up_proj.weight").any()
+
+
+@pytest.mark.parametrize("unified", [False, True], ids=["plain", "unified"])
+def test_resume(parity, unified):
+    """Each rank saves its own experts' state, and gets that of the shared weights from the first."""
+    job, baseline = jobs.train(EXPERTS, unified), jobs.train(EXPERTS)
+    result = parity(job, "dp2-ep2", baseline=baseline, resume_under="dp2-ep2", workarounds="B10")
+    assert any(re.match(r"restored moment2 of .*experts\.3", check.name) for check in result.verdict.checks)
 
 
 @pytest.mark.parametrize("layout", ["tp2", pytest.param("dp2-ep2", marks=LOCAL_NORM)])

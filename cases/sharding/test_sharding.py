@@ -59,10 +59,7 @@ def test_stage3_weight_decay(parity):
     parity(jobs.train(RECIPE, ""), "sharding2-stage3")
 
 
-@pytest.mark.parametrize(
-    "accumulation",
-    [1, pytest.param(2, marks=known_bug("B100", symptom=r"at step 0: .*\n +first: +grad lm_head\.weight "))],
-)
-def test_stage2_overlap(parity, accumulation):
-    recipe = replace(RECIPE, accumulation=accumulation)
-    parity(jobs.train(recipe, "enable_stage2_overlap"), "sharding2-stage2", baseline=jobs.train(recipe, ""))
+def test_stage2_overlap(parity):
+    """`switches/` pins B100, and runs the overlap without accumulation."""
+    job = jobs.train(RECIPE, "enable_stage2_overlap")
+    parity(job, "sharding2-stage2", baseline=jobs.train(RECIPE, ""), workarounds="B100")

@@ -97,7 +97,7 @@ TWINS = (
         Twin("llama_align_dygraph_dy2st_auto_bs2_bf16_DP2-MP1-PP1", "dp2", LLAMA_DP, "use_fused_rms_norm")
     ),
     replace(FUSING_PASS, bug=NO_DECAY),
-    replace(FUSING_PASS, recipe=replace(SMALL, arguments={"weight_decay": 0.0})),
+    replace(FUSING_PASS, workarounds="B110"),
     Twin(
         "llama_convert_hybrid_ckpt_to_auto_parallel_bs2_fp32_DP2-MP1-PP1",
         "dp2-pir",

@@ -1,0 +1,84 @@
+"""A run that is saved in each of the Trainer's formats goes on as one unbroken card does."""
+
+import fnmatch
+from dataclasses import replace
+
+import pytest
+
+from harness import known_bug
+
+from ..recipe import MASTER_GRADIENTS
+from ..remote import Jobs
+from .settings import AUTO, Resume
+
+pytestmark = pytest.mark.multigpu
+jobs, formats = (Jobs(__package__, module) for module in ("jobs", "formats"))
+
+MASTERS = replace(AUTO, precision="bfloat16", arguments=MASTER_GRADIENTS)
+
+SHARDED = {"save_sharded_model": True, "load_sharded_model": True}
+SPLIT = {"sharding_parallel_config": "split_param"}
+CONVERTED = {"auto_parallel_resume_form_hybrid_parallel": True}
+META, MASTER_FILES = "model_meta.json", "master_weights-*-of-*"
+
+
+def unified(*options):
+    return {"unified_checkpoint": True, "unified_checkpoint_config": " ".join(options)}
+
+
+UNMERGED = unified("ignore_merge_optimizer")
+ROWS = {
+    "sharded-into_split_param": Resume("sharding2", "sharding2", MASTERS, META, SHARDED, then=SPLIT),
+    "sharded-from_split_param": Resume("sharding2", "sharding2", MASTERS, META, SHARDED, first=SPLIT),
+    "sharded-split_param": Resume("sharding2", "sharding2", MASTERS, META, SHARDED | SPLIT),
+    "sharded-pipeline": Resume(
+        "pp2-sharding2", "pp2-sharding2", AUTO, META, SHARDED, then={"force_reshard_pp": True}
+    ),
+    "unified-split_param": Resume("sharding2", "sharding2", MASTERS, MASTER_FILES, unified() | SPLIT),
+    "unified-unmerged": Resume("tp2", "tp2", MASTERS, "optimizer.tp01.safetensors", UNMERGED),
+    "unified-unmerged-split_param": Resume(
+        "sharding2", "sharding2", MASTERS, "optimizer.shard01.safetensors", UNMERGED | SPLIT
+    ),
+    "unified-async-masters_only": Resume(
+        "tp2", "sharding2", MASTERS, ".model_weight.done.1", unified("async_save", "skip_save_model_weight")
+    ),
+    "unified-machines": Resume("sharding2", "tp2", MASTERS, MASTER_FILES, unified(), machines=True),
+    "converted-tp": Resume("tp2", "dp2", AUTO, "optimizer.tp01.pdopt", then=CONVERTED),
+    "converted-sharding": Resume("sharding2", "dp2", MASTERS, "optimizer.shard01.pdopt", then=CONVERTED),
+    "converted-split_param": Resume("sharding2", "dp2", MASTERS, META, first=SHARDED | SPLIT, then=CONVERTED),
+}
+BROKEN = {
+    "B120": (
+        Resume("tp2", "tp2", AUTO, "*", {"ordered_save_group_size": 1}),
+        r"_ordered_save\(\) takes 3 positional arguments but 4",
+    ),
+    "B121-float32": (
+        Resume("sharding2", "dp2", AUTO, "*", then=CONVERTED),
+        r"(?s)resuming .*assert len\(old_names\) == len\(partitioned_shard\)",
+    ),
+    "B121-stage3": (
+        Resume("sharding2-stage3", "dp2", AUTO, "*", then=CONVERTED),
+        r"resuming .*'numpy.ndarray' object has no attribute 'numel'",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *(pytest.param(row, id=name) for name, row in ROWS.items()),
+        *(
+            pytest.param(row, id=name, marks=known_bug(name.partition("-")[0], symptom=symptom))
+            for name, (row, symptom) in BROKEN.items()
+        ),
+    ],
+)
+def test_format(parity, row):
+    result = parity(
+        formats.train(row),
+        row.layout,
+        baseline=jobs.plain(row.recipe),
+        resume_under=row.resumed_under,
+        workarounds="B101, B111",
+    )
+    assert fnmatch.filter(result.results[0], row.file), result.results[0]
