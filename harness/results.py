@@ -57,6 +57,8 @@ class CaseResult:
     jobs: tuple[JobResult, ...] = ()
     #: Those of all its jobs.
     changes: tuple[str, ...] = ()
+    #: Whether the gate took it from an earlier run on the same inputs. Its jobs then have no folder or logs.
+    reused: bool = False
 
     @property
     def failed(self) -> bool:

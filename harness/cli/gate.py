@@ -25,6 +25,7 @@ from harness.gate.plan import plan_runs
 from harness.gate.protocol import Shard
 from harness.gate.pytest_process import signals_as_errors
 from harness.gate.pytest_settings import PytestSettings
+from harness.gate.reuse.cache import ResultCache
 from harness.gate.snapshot import take_snapshot
 from harness.gate.target import Target
 from harness.parity.folders import make_report_folder
@@ -86,7 +87,7 @@ def _gate(options: argparse.Namespace) -> tuple[Summary, Results]:
         earlier = read_earlier(folder, target.stamp, shard, snapshot) if options.failed else None
     finally:
         remove_last_evidence(folder)
-    evidence = merged or replace(_run_cases(options, target, settings, earlier), snapshot=snapshot)
+    evidence = merged or replace(_run_cases(options, criteria, target, settings, earlier), snapshot=snapshot)
     write_evidence(folder, evidence)
     parallel_target = None if options.cases_only else settings.parallel_target
     try:
@@ -101,18 +102,30 @@ def _gate(options: argparse.Namespace) -> tuple[Summary, Results]:
 
 
 def _snapshot(options: argparse.Namespace, checkout: Checkout, settings: PytestSettings) -> dict[str, str]:
-    outputs = [options.output, options.json, options.markdown, options.base_report, *options.with_report]
-    return take_snapshot(checkout, list(filter(None, outputs)), [*settings.job_options, *options.accept])
+    return take_snapshot(checkout, _outputs(options), [*settings.job_options, *options.accept])
+
+
+def _outputs(options: argparse.Namespace) -> list[Path]:
+    files = [options.output, options.json, options.markdown, options.base_report, *options.with_report]
+    return list(filter(None, files))
 
 
 def _run_cases(
-    options: argparse.Namespace, target: Target, settings: PytestSettings, earlier: Evidence | str | None
+    options: argparse.Namespace,
+    criteria: Criteria,
+    target: Target,
+    settings: PytestSettings,
+    earlier: Evidence | str | None,
 ) -> Evidence:
     target.require_our_harness()
     runs, shard = plan_runs(target.checkout, options.pytest_args, settings), options.shard or Shard()
     settled = earlier.settled if isinstance(earlier, Evidence) else set()
     with base_commits(target, options.accept) as bases:
-        evidence = gather(target, runs, settings, options.output, shard, settled, bases)
+        cache = ResultCache(
+            target, settings, options.pytest_args, bases, _outputs(options), reuse=not options.no_reuse
+        )
+        changed = sorted(target.checkout.differing(criteria.fork) & target.traced_files)
+        evidence = gather(target, runs, settings, options.output, shard, settled, bases, changed, cache)
     if isinstance(earlier, Evidence):
         return after(earlier, evidence)
     notes = [f"every case ran, as the last attempt is of no use: {earlier}"] if earlier else []
@@ -146,6 +159,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="TESTS",
         help="test ids that may differ from the base",
     )
+    add("--no-reuse", action="store_true", help="run every case, even if none of its inputs has changed")
     add("--failed", action="store_true", help="keep the passes of the last attempt, if no file has changed")
     add("--shard", type=_shard, metavar="I/N", help="run one part of the cases, to be judged by --merge")
     add("--merge", metavar="DIR", help="run nothing, and judge the shards in these folders", **files)

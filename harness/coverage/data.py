@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from harness.errors import HarnessError
@@ -28,18 +29,23 @@ class Executed:
     def of_lines(cls, numbers: Iterable[int]) -> Executed:
         return cls(sum(1 << number for number in set(numbers) if number > 0))
 
-    @classmethod
-    def decode(cls, text: str) -> Executed:
+    @staticmethod
+    @lru_cache(maxsize=1 << 14)
+    def decode(text: str) -> Executed:
         """The inverse of `encode`."""
         words = text.split()
         if ":" not in text:
-            return cls.of_lines(map(int, words))
-        return cls(arcs=frozenset((int(a), int(b)) for a, _, b in (word.partition(":") for word in words)))
+            return Executed.of_lines(map(int, words))
+        pairs = (word.partition(":") for word in words)
+        return Executed(arcs=frozenset((int(a), int(b)) for a, _, b in pairs))
 
     def __or__(self, other: Executed) -> Executed:
         return Executed(
             self.lines | other.lines, self.arcs if other.arcs is None else other.arcs.union(self.arcs or ())
         )
+
+    def count(self) -> int:
+        return self.lines.bit_count() if self.arcs is None else len(self.numbers())
 
     def numbers(self) -> set[int]:
         """Every line that ran."""

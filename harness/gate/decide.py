@@ -107,7 +107,9 @@ def _case(case: CaseResult, place: Place) -> CaseSummary:
     message = case.notice or re.sub(r"^harness\.[\w.]+Error: ", "", case.message)
     if case.outcome == "xfailed" and case.known_bug:
         message = f"{case.known_bug}: {message}"
-    return CaseSummary(case.id, _outcome(case), message, place.path, place.line, devices, case.changes)
+    return CaseSummary(
+        case.id, _outcome(case), message, place.path, place.line, devices, case.changes, case.reused
+    )
 
 
 def _outcome(case: CaseResult) -> CaseLabel:

@@ -14,9 +14,10 @@ from harness.compare.tolerances import matches
 from harness.gate.evidence import Evidence, add
 from harness.gate.measured import Measured
 from harness.gate.plan import Run
-from harness.gate.protocol import FOLDER_VARIABLE, GateConfig, Place, Selection, Shard
+from harness.gate.protocol import FOLDER_VARIABLE, GateConfig, Offer, Place, Selection, Shard
 from harness.gate.pytest_process import run_pytest
 from harness.gate.pytest_settings import PytestSettings
+from harness.gate.reuse.cache import ResultCache
 from harness.gate.target import Target
 from harness.parity.base_commit import BaseCommit
 from harness.results import FILE_NAME, CaseResult, Results, read_results
@@ -30,6 +31,8 @@ def gather(
     shard: Shard,
     settled: Collection[str],
     bases: tuple[BaseCommit, ...],
+    changed: Collection[str] = (),
+    cache: ResultCache | None = None,
 ) -> Evidence:
     # With no file that holds a case there is no run, and pytest's status for that is 5.
     parts, deselected = [] if runs else [Evidence(target.stamp, (shard,), Results(exit_status=5))], 0
@@ -44,12 +47,24 @@ def gather(
                 tuple(settled),
                 tuple(settings.deselected),
                 bases,
+                str(target.checkout.root),
+                tuple(changed),
+                cache.offer() if cache else Offer(),
+                cache.data_places if cache else (),
             ).write(folder)
             results, selection = _run(target, run, output, folder), Selection.read(folder)
             results = _with_skips(results, selection, settings.allowed_skips)
-            parts.append(
-                _account(target, shard, results, selection, Measured.read(target, results, output, folder))
-            )
+            measured = Measured.read(target, results, output, folder)
+            problems = (*measured.problems(), *_pytest_problems(results, selection))
+            if cache:
+                cache.update(
+                    measured,
+                    selection.loaded,
+                    [folder, output.resolve(), *(Path(b.copy) for b in bases)],
+                    sound=not problems,
+                )
+                measured = cache.with_reused(measured, selection.reused)
+            parts.append(_account(shard, selection, measured, problems))
             deselected += selection.deselected
     evidence = add(parts)
     edited = [f"{path} changed while the cases ran: run the gate again" for path in target.edited_since()]
@@ -59,6 +74,7 @@ def gather(
         for base in bases[1:]
         for pattern in base.accepted
     ]
+    notes += cache.notes() if cache else ()
     return replace(evidence, problems=(*evidence.problems, *edited), notes=tuple(notes))
 
 
@@ -89,9 +105,9 @@ def _with_skips(results: Results, selection: Selection, allowed: Sequence[str]) 
     return replace(results, cases=tuple(map(declared, (*results.cases, *files))))
 
 
-def _account(
-    target: Target, shard: Shard, results: Results, selection: Selection, measured: Measured
-) -> Evidence:
+def _account(shard: Shard, selection: Selection, measured: Measured, problems: tuple[str, ...]) -> Evidence:
+    target = measured.target
+
     def relative(place: Place) -> Place:
         path = str(place.path).removeprefix(f"{target.checkout.root}/")
         return Place(path, place.line) if path in target.checkout.files else Place()
@@ -99,13 +115,13 @@ def _account(
     return Evidence(
         target.stamp,
         (shard,),
-        results,
+        measured.results,
         {id_: relative(place) for id_, place in selection.places.items()},
         selection.elsewhere,
         measured.ran(),
         measured.compared(),
         measured.gaps(),
-        (*measured.problems(), *_pytest_problems(results, selection)),
+        problems,
         jobs=tuple(measured.job_lines()),
     )
 

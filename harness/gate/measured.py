@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from harness.coverage.data import Executed
 from harness.coverage.measuring.ranks import is_measured, rank_file, rank_files
-from harness.coverage.measuring.tracing import Traced, executed_by, read_traced
+from harness.coverage.measuring.tracing import Batch, Traced, TraceReader, executed_by
 from harness.coverage.parallel.nearest import JobLines
 from harness.errors import HarnessError
 from harness.gate.evidence import as_text, is_passing_comparison
+from harness.gate.protocol import Steps
 from harness.gate.target import Target
 from harness.results import CaseResult, JobResult, Results
 
 
 @dataclass(frozen=True)
-class _Process:
+class Process:
     name: str
     #: Its data and its forked children's; None if that is missing or damaged.
     traced: list[Traced] | None
     #: Both are None for pytest's own processes.
     case: CaseResult | None = None
     job: JobResult | None = None
+    #: Only for pytest's own processes.
+    steps: Steps | None = None
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [batch for traced in self.traced or () for batch in traced.batches]
 
 
 @dataclass(frozen=True)
 class Measured:
     target: Target
     results: Results
-    processes: Sequence[_Process]
+    processes: Sequence[Process]
 
     @classmethod
     def read(cls, target: Target, results: Results, output: Path, folder: Path) -> Measured:
@@ -47,15 +57,18 @@ class Measured:
     def job_lines(self) -> Iterator[JobLines]:
         files = self.target.parallel_files
         names = {PurePosixPath(path).name for path in files}
-        namesakes = {path for path in self.target.traced_files if PurePosixPath(path).name in names}
+        namesakes = frozenset(path for path in self.target.traced_files if PurePosixPath(path).name in names)
+        by_case = defaultdict(list)
+        for process in self.processes:
+            by_case[process.case.id if process.case else None].append(process)
         for case in self.results.cases if files else ():
-            own = [process for process in self.processes if process.case is case]
+            own = by_case[case.id]
             baselines = as_text(self._executed((p for p in own if p.job and p.job.kind == "baseline"), files))
             for job in case.own_jobs or case.jobs[:1]:  # A case can fail as early as its baseline.
                 ran = self._executed((process for process in own if process.job is job), namesakes)
                 counts = dict.fromkeys(sorted(names), 0)
                 for path, executed in ran.items():
-                    counts[PurePosixPath(path).name] += len(executed.numbers())
+                    counts[PurePosixPath(path).name] += executed.count()
                 lines = as_text({path: ran[path] for path in ran if path in files})
                 passed, compared = case.outcome == "passed", is_passing_comparison(case, job)
                 yield JobLines(
@@ -76,10 +89,9 @@ class Measured:
                 yield f"the coverage data of {process.name} is missing or damaged: run the gate again"
 
     def _executed(
-        self, processes: Iterable[_Process], paths: Collection[str] | None = None
+        self, processes: Iterable[Process], paths: frozenset[str] | None = None
     ) -> dict[str, Executed]:
-        root = self.target.checkout.root
-        wanted = {f"{root}/{path}": path for path in (self.target.traced_files if paths is None else paths)}
+        wanted = _by_file(self.target.checkout.root, self.target.traced_files if paths is None else paths)
         executed = executed_by((traced for each in processes for traced in each.traced or ()), wanted)
         return {wanted[file]: executed[file] for file in sorted(executed)}
 
@@ -101,20 +113,29 @@ class Measured:
         return problems.values()
 
 
-def _processes(results: Results, output: Path, folder: Path) -> Iterator[_Process]:
+@lru_cache(maxsize=4)
+def _by_file(root: Path, paths: frozenset[str]) -> dict[str, str]:
+    return {f"{root}/{path}": path for path in paths}
+
+
+def _processes(results: Results, output: Path, folder: Path) -> Iterator[Process]:
+    reader = TraceReader(folder)
     for case in results.cases:
         for job in (job for job in case.jobs if is_measured(job.kind)):
             for rank in range(job.world_size):
-                traced = _read(rank_files(rank_file(folder, output / job.folder, rank)))
+                traced = _read(reader, rank_files(rank_file(folder, output / job.folder, rank)))
                 # A job that found too few GPUs never started its ranks, and a shared one is another case's.
                 if traced is not None or not (case.outcome == "skipped" or job.shared):
-                    yield _Process(f"rank {rank} of the {job.layout} job", traced, case, job)
+                    yield Process(f"rank {rank} of the {job.layout} job", traced, case, job)
     for file in sorted(folder.glob("pytest-*.json")):
-        yield _Process(f"pytest's process {file.stem.removeprefix('pytest-')}", _read([file]))
+        name, steps = f"pytest's process {file.stem.removeprefix('pytest-')}", None
+        with suppress(HarnessError, OSError):
+            steps = Steps.read(file)
+        yield Process(name, _read(reader, [file]), steps=steps)
 
 
-def _read(files: Iterable[Path]) -> list[Traced] | None:
+def _read(reader: TraceReader, files: Iterable[Path]) -> list[Traced] | None:
     try:
-        return list(map(read_traced, files))
+        return list(map(reader.read, files))
     except (HarnessError, OSError):
         return None

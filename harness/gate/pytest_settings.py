@@ -18,7 +18,7 @@ from harness.errors import HarnessError
 
 #: The checkout's settings that hold for the built-in cases too.
 _SHARED = ("device", "timeout", "start", "seed")
-_FILE_NAMES = {
+FILE_NAMES = {
     *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
     *("pyproject.toml", "tox.ini", "setup.cfg"),
 }
@@ -68,14 +68,14 @@ def _at_commit(ours: PytestSettings, checkout: Checkout, commit: str) -> PytestS
         return ours
     name = file.relative_to(checkout.root)
     then = checkout.files_at(commit)
-    paths = {path for path in then if PurePosixPath(path).name in _FILE_NAMES} | {str(name)}
+    paths = {path for path in then if PurePosixPath(path).name in FILE_NAMES} | {str(name)}
     if (str(name) in then or not ours.file) and paths.isdisjoint(checkout.differing(commit)):
         return ours
     overrides = [f"-o{pair}" for pair in ours.overrides]
     with exported(checkout, commit, paths) as folder, suppress(HarnessError):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         # pytest finds a file of a usual name by itself, and prefers some names to others.
-        place = str((folder / name).parent) if name.name in _FILE_NAMES else f"-c{folder / name}"
+        place = str((folder / name).parent) if name.name in FILE_NAMES else f"-c{folder / name}"
         if place.startswith("/") or (folder / name).exists():
             return _parse([place, *overrides])
     return _parse(["-c/dev/null", *overrides])

@@ -12,13 +12,21 @@ from pathlib import Path
 
 import pytest
 
+import harness
 from harness.compare.tolerances import matches
 from harness.coverage.measuring import active
+from harness.coverage.measuring.inputs import LIBRARIES
 from harness.coverage.measuring.ranks import RankOutputs
-from harness.coverage.measuring.tracing import Tracer
+from harness.coverage.measuring.tracing import Tracer, observed
+from harness.coverage.parallel.nearest import name_parts
 from harness.gate.protocol import FOLDER_VARIABLE, GateConfig, Place, Selection
+from harness.gate.reuse.lookup import LOADED_IT
+from harness.gate.reuse.steps import StepRecorder
 from harness.launch.processes import die_with_parent
 from harness.plugin.fixtures import BASE_COMMIT
+from harness.report.summary import printable
+
+_FIRST_FAILURE_LINES = 6
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,10 +55,14 @@ class _Gate:
         active.gate_outputs = RankOutputs(gate.scope, folder)
         self._tracer = Tracer(gate.scope)
         self._tracer.start()
+        self._steps = StepRecorder(self._tracer, gate.data_places)
+        self._has_failed = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         """Only the gate's own command line may leave cases out."""
+        self._config = config
+        config.pluginmanager.register(self._steps, "multigpu-steps")
         config.option.deselect = list(self._gate.deselected)
         config.option.lf = config.option.stepwise = False
         if self._gate.own is not None:
@@ -62,7 +74,20 @@ class _Gate:
         self._file.touch()  # If it stays empty, the gate knows that this process's data is lost.
 
     def pytest_sessionfinish(self) -> None:
-        self._tracer.save(self._file)
+        self._steps.steps().write(self._file)
+        self._tracer.save(self._file, self._folder)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """pytest explains failures when it ends. The first one is worth reading at once."""
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if report.failed and terminal and not self._has_failed and not hasattr(self._config, "workerinput"):
+            self._has_failed = True
+            message = getattr(report, "multigpu", {}).get("message", "")
+            for line in [
+                f"the gate will fail: {report.nodeid}",
+                *message.splitlines()[:_FIRST_FAILURE_LINES],
+            ]:
+                terminal.write_line(printable(line), red=True)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -95,10 +120,35 @@ class _Gate:
             id_: Place(str(cases[id_].path), (cases[id_].location[1] or 0) + 1) for id_ in sorted(share)
         }
         elsewhere, deselected = tuple(sorted(cases.keys() - share)), len(dropped) - len(hidden)
-        Selection(places, elsewhere, deselected, self._broken, self._skipped).write(self._folder)
-        wanted = share.difference(self._gate.settled)
+        wanted, loaded = share.difference(self._gate.settled), self._loaded()
+        reused = self._reusable(loaded) & wanted - {item.nodeid for item in hidden}
+        Selection(
+            places, elsewhere, deselected, self._broken, self._skipped, tuple(sorted(reused)), loaded
+        ).write(self._folder)
+        wanted -= reused
         config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in wanted])
-        items[:] = [item for id_, item in cases.items() if id_ in wanted]
+        items[:] = sorted((item for id_, item in cases.items() if id_ in wanted), key=self._urgency)
+
+    def _loaded(self) -> tuple[str, ...]:
+        self._tracer.cut()
+        files = observed(self._tracer.batches, "code")
+        own = (
+            file for file in files if not file.startswith((*LIBRARIES, f"{Path(harness.__file__).parent}/"))
+        )
+        return tuple(sorted(file.removeprefix(f"{self._gate.root}/") for file in own))
+
+    def _reusable(self, loaded: tuple[str, ...]) -> set[str]:
+        offer = self._gate.offer
+        fits = [set(loaded).issubset(then) for then in offer.loaded]
+        return {case for case, position in offer.reusable.items() if fits[position]}
+
+    def _urgency(self, item: pytest.Item) -> tuple[float, ...]:
+        """First come the cases that ran the changed code, the quickest first, then those named like it."""
+        nearness, seconds = self._gate.offer.stale.get(item.nodeid, (LOADED_IT, 0.0))
+        if nearness < LOADED_IT:
+            return nearness, seconds
+        names = name_parts(item.nodeid)
+        return LOADED_IT, -max((len(names & name_parts(path)) for path in self._gate.changed), default=0)
 
     def _is_case(self, item: pytest.Item) -> bool:
         built_in = item.path.is_relative_to(self._gate.cases_folder)

@@ -10,7 +10,7 @@ from harness.coverage.patch.checkout import Checkout
 from harness.results import FILE_NAME
 
 #: Folders that running the tests writes to, by their name or by a file that marks them.
-_GENERATED = {".git", "__pycache__", ".hypothesis", ".multigpu", ".pytest_cache"}
+GENERATED = {".git", "__pycache__", ".hypothesis", ".multigpu", ".pytest_cache"}
 _MARKS_OF_GENERATED = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 #: A larger file is known by its size and its time, since a checkout may hold data sets.
 _MAX_HASHED_BYTES = 1 << 20
@@ -29,6 +29,15 @@ def take_snapshot(checkout: Checkout, outputs: Collection[Path], options: Sequen
     }
 
 
+def data_places(checkout: Checkout, outputs: Collection[Path]) -> tuple[str, ...]:
+    """The folders that hold a file which is not Python, and the links that lead elsewhere."""
+    places = set()
+    for path in _files(checkout.root, {output.resolve() for output in outputs}):
+        if not path.endswith(".py") and (file := checkout.root / path).exists():
+            places.add(str(file if file.is_symlink() else file.parent))
+    return tuple(sorted(places))
+
+
 def first_change(before: Mapping[str, str], after: Mapping[str, str]) -> str | None:
     return min((name for name, _ in before.items() ^ after.items()), default=None)
 
@@ -37,9 +46,10 @@ def _files(root: Path, outputs: Collection[Path]) -> Iterator[str]:
     def is_generated(folder: Path) -> bool:
         is_report = (folder / FILE_NAME).exists() and (folder / "report.html").exists()
         marked = any((folder / mark).exists() for mark in _MARKS_OF_GENERATED)
-        return folder.name in _GENERATED or folder in outputs or is_report or marked
+        return folder.name in GENERATED or folder in outputs or is_report or marked
 
     for parent, folders, names in os.walk(root):
+        names += [name for name in folders if Path(parent, name).is_symlink()]
         folders[:] = [name for name in folders if not is_generated(Path(parent, name))]
         files = (Path(parent, name) for name in names if name != ".git")
         yield from (str(file.relative_to(root)) for file in files if file not in outputs)

@@ -83,7 +83,7 @@ class Target:
         places = (self.checkout.root / source for source in (*self.stamp.sources, *outside))
         folders = {str(place if place.is_dir() else place.parent) for place in places}
         watched = {home.name.removesuffix(".py") for home in self.homes}
-        return Scope(self.stamp.branch, tuple(sorted(folders)), watched=tuple(sorted(watched)))
+        return Scope(self.stamp.branch, tuple(sorted(folders)), watched=tuple(sorted(watched)), inputs=True)
 
     def require_our_harness(self) -> None:
         """The checkout comes first on the import path, where a `harness` of its own would hide ours."""

@@ -26,7 +26,7 @@ MAX_FILES = 100_000
 _IGNORED = ("/proc/", "/sys/", "/dev/")
 
 
-def _entries(folder: str) -> list[str]:
+def entries(folder: str) -> list[str]:
     """Without what Python and pytest leave in a folder as they run."""
     with suppress(OSError, ValueError):
         return sorted(n for n in os.listdir(folder) if not n.startswith((".", "__pycache__")))  # noqa: PTH208
@@ -37,7 +37,7 @@ def _stamp(path: str) -> str:
     """The state of a file, or of a folder's listing if the path ends with a slash."""
     try:
         if path.endswith("/"):
-            return hashlib.sha256(os.fsencode("/".join(_entries(path)))).hexdigest()
+            return hashlib.sha256(os.fsencode("/".join(entries(path)))).hexdigest()
         status = os.stat(path)  # noqa: PTH116 - there are thousands, and Path is slow
     except (OSError, ValueError):
         return "absent"
@@ -114,7 +114,7 @@ class _Watched:
         )
         if len(nearby) == MAX_FILES:
             return result
-        inside = [f"{path}/{name}" for path in self.named for name in _entries(path)]
+        inside = [f"{path}/{name}" for path in self.named for name in entries(path)]
         unseen = (*self.named, *inside, *filter(_was_read, nearby))
         sources = {path: _stamp(path) for path in (*imported_files(), *unseen)}
         ignored = (*_IGNORED, f"{rank.scratch}/", f"{rank.folder}/")

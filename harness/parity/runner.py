@@ -119,6 +119,8 @@ class Case:
     running: dict[Path, str] = field(default_factory=dict)
     #: What the summary should say although the test passes.
     notices: list[str] = field(default_factory=list)
+    #: The jobs as the test gave them.
+    admitted: list[Job] = field(default_factory=list)
     #: Set where the ranks are to import the base commit's code.
     import_path: tuple[str, ...] | None = None
 
@@ -138,6 +140,7 @@ class Case:
             raise HarnessError(f"{layout} has {layout.world_size} ranks, and the limit is {MAX_JOB_RANKS}")
         if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
             raise HarnessError(f"timeout is a number of seconds above 0, not {timeout!r}")
+        self.admitted.append(job)
 
     def run(
         self, kind: JobKind, job: Job, layout: Layout, folder: Path, probe: Probe, timeout: float | None

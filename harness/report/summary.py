@@ -31,6 +31,8 @@ class CaseSummary:
     devices: tuple[str, ...] = ()
     #: The overrides, workarounds and stand-in kernels under which it ran.
     changes: tuple[str, ...] = ()
+    #: Whether its result is that of an earlier run on the same inputs.
+    reused: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,9 @@ def case_counts(cases: Sequence[CaseSummary]) -> str:
     counts = Counter(case.outcome for case in cases)
     devices = sorted({device.upper() for case in cases for device in case.devices})
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "none ran"
-    return f"{tally} (on {' and '.join(devices)})" if devices else tally
+    tally += f" (on {' and '.join(devices)})" if devices else ""
+    reused = sum(case.reused for case in cases)
+    return f"{tally}; {reused} of them reused" if reused else tally
 
 
 def as_text(summary: Summary) -> str:

@@ -15,6 +15,7 @@ def repository(tmp_path, capfd, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return Repository(tmp_path.resolve() / "checkout", capfd)
 
 

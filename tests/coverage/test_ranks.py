@@ -3,7 +3,7 @@
 import pytest
 from coverage import CoverageData
 
-from harness.coverage.measuring.tracing import executed_by, read_traced
+from harness.coverage.measuring.tracing import TraceReader, executed_by
 
 MODEL = """\
 import os, time
@@ -141,7 +141,7 @@ tracer.start()
 skip_library_imports(scope)
 import pkg.outer
 assert not pkg.outer.library.traced
-tracer.save(pathlib.Path("traced.json"))
+tracer.save(pathlib.Path("traced.json"), pathlib.Path())
 """
 
 
@@ -154,6 +154,6 @@ def test_a_library_s_import_is_not_traced_and_no_arc_around_it_is_lost(project):
     )
     done = project.python("-c", IMPORTS, project.root / "installed")
     assert done.returncode == 0, done.stderr
-    ran = executed_by([read_traced(project.root / "traced.json")])
+    ran = executed_by([TraceReader(project.root).read(project.root / "traced.json")])
     assert ran[f"{project.root}/pkg/outer.py"].arcs == {(-1, 1), (1, 2), (2, 3), (3, 4), (4, -1)}
     assert ran[f"{project.root}/pkg/early.py"].numbers() == {1, 2}

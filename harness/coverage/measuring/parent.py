@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from coverage import Coverage
 
 from harness.coverage.measuring.ranks import RankOutputs, rank_file, rank_files
-from harness.coverage.measuring.tracing import Scope, Traced, executed_by, read_traced
+from harness.coverage.measuring.tracing import Scope, Traced, TraceReader, executed_by
 from harness.errors import HarnessError
 from harness.patching import around
 
@@ -67,10 +67,11 @@ def _add_rank_data(coverage: Any, outputs: RankOutputs) -> None:
 
 
 def _read_and_remove(outputs: RankOutputs) -> Iterator[Traced]:
+    reader = TraceReader(outputs.folder)
     while outputs.specs:
         spec = outputs.specs.pop()
         try:
-            yield from map(read_traced, rank_files(rank_file(outputs.folder, spec.folder, spec.index)))
+            yield from map(reader.read, rank_files(rank_file(outputs.folder, spec.folder, spec.index)))
         except (HarnessError, OSError):
             # Not a Python warning: `-W error` would turn it into the loss of all the other data.
             print(

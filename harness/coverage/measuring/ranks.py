@@ -91,13 +91,15 @@ class RankCoverage(Hook):
             yield
             return
         file, pid = Path(os.environ.pop(_FILE_VARIABLE)), os.getpid()
+        self._tracer.cut()  # Spawned ranks then share the batch of their imports, as forked ones do.
+        self._tracer.note("temporary", str(spec.scratch))
 
         def save() -> None:
             if os.getpid() == pid:
-                self._tracer.save(file)
+                self._tracer.save(file, file.parent)
             else:
                 file.with_suffix("").mkdir(exist_ok=True)
-                self._tracer.save(file.with_suffix("") / f"{os.getpid()}.json")
+                self._tracer.save(file.with_suffix("") / f"{os.getpid()}.json", file.parent)
 
         # A data loader's workers also end with os._exit.
         @around(os, "_exit")
@@ -110,6 +112,7 @@ class RankCoverage(Hook):
         try:
             yield
         finally:
+            self._tracer.check_still_tracing()
             self._tracer.stop()
             save()
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import PurePosixPath
 
 from harness.coverage.data import Executed
@@ -50,7 +51,7 @@ def advise(edits: Sequence[Edit], file: Sequence[Statement], jobs: Sequence[JobL
         return f"write a case in which `parity` runs it{under}"
 
     def nearness(job: JobLines) -> tuple[int, ...]:
-        shared = _name_parts(job.case) & _name_parts(first.path)
+        shared = name_parts(job.case) & name_parts(first.path)
         return (
             *(bool(job.ran(lines)) for lines in (function, others)),
             job.case_passed,
@@ -78,5 +79,6 @@ def _layout_words(edits: Sequence[Edit], file: Sequence[Statement]) -> frozenset
     return own or frozenset().union(*(s.layout_words for s in file if s.owner == edits[0].statement.owner))
 
 
-def _name_parts(text: str) -> set[str]:
-    return set(re.findall("[a-z0-9]+", text.lower()))
+@cache
+def name_parts(text: str) -> frozenset[str]:
+    return frozenset(re.findall("[a-z0-9]+", text.lower()))

@@ -72,6 +72,10 @@ class Checkout:
                 changes.append(Change(None, path, frozenset(), frozenset(range(1, length + 1))))
         return changes
 
+    def first_commits(self) -> str:
+        """What every clone of a project has in common."""
+        return _line(self.root, "rev-list", "--first-parent", "--max-parents=0", self.head)
+
     def files_at(self, commit: str) -> frozenset[str]:
         return _names(self.root, "ls-tree", "-r", "-z", "--name-only", commit)
 
