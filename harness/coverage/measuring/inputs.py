@@ -37,6 +37,8 @@ _TRANSLATORS = ("paddle.jit.sot.", "numba.")
 _FINDERS = ("importlib._bootstrap_external", "importlib.metadata", "importlib_metadata", "pkg_resources")
 #: These start programs that only describe the machine.
 _DESCRIBERS = ("platform", "ctypes.util", "uuid")
+#: These connect the ranks to each other.
+_RENDEZVOUS = ("paddle.distributed.", "harness.")
 _STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
 _SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 KERNEL = ("/proc/", "/sys/", "/dev/")
@@ -133,7 +135,9 @@ class Watch:
 
     def _connected(self, _: object, address: object) -> None:
         if isinstance(address, tuple) and not _is_bookkeeping():
-            self.note("doubt", "it uses the network")
+            module = _module(_caller())
+            if not (address[0] == "127.0.0.1" and module.startswith(_RENDEZVOUS)):
+                self.note("doubt", f"{module.removesuffix('.') or 'a thread'} uses the network")
 
     def _started(self, program: Any, *_: object) -> None:
         describes = any(_module(frame).startswith(_DESCRIBERS) for frame in _go_betweens())

@@ -53,21 +53,24 @@ class States:
         if word == "module":
             return " ".join(map(self.relative, self.files(name)))
         path = self.root / target
-        try:
-            if word == "link":
-                return self.portable(str(path.readlink()))
-            status = path.stat()
-            if word == "listed":
-                return digest(ascii(sorted(self._names(str(path)) - GENERATED)).encode())
-            if word == "present" or not stat.S_ISREG(status.st_mode):
-                return stat.filemode(status.st_mode)[0]
-            if status.st_size > MAX_HASHED_BYTES:
-                return f"{status.st_size} {status.st_mtime_ns}"
-            return digest(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
+        if not (os.path.lexists if word == "link" else os.path.exists)(path):
             return ABSENT
-        except (OSError, ValueError) as error:
+        try:
+            return self._state_of_existing(word, path)
+        except OSError as error:
             return type(error).__name__
+
+    def _state_of_existing(self, word: str, path: Path) -> str:
+        if word == "link":
+            return self.portable(str(path.readlink()))
+        if word == "listed":
+            return digest(ascii(sorted(self._names(str(path)) - GENERATED)).encode())
+        status = path.stat()
+        if word == "present" or not stat.S_ISREG(status.st_mode):
+            return stat.filemode(status.st_mode)[0]
+        if status.st_size > MAX_HASHED_BYTES:
+            return f"{status.st_size} {status.st_mtime_ns}"
+        return digest(path.read_bytes())
 
 
 def _names(folder: str) -> frozenset[str]:
