@@ -75,11 +75,20 @@ jobs:
         with:
           python-version: "3.11"
       - name: Install
+        id: install
         env:
           INSTALL: ${{ inputs.install }}
         run: |
           echo "/$VENV/" >> .git/info/exclude
           eval "$INSTALL"
+          echo "fork=$(git merge-base "$BASE" HEAD)" >> "$GITHUB_OUTPUT"
+      - name: Fetch the base branch's results, so that only the cases that the patch can affect run
+        if: github.event_name == 'pull_request'
+        uses: actions/cache/restore@v4
+        with:
+          key: multigpu-results-${{ inputs.device }}-${{ matrix.shard }}-${{ steps.install.outputs.fork }}
+          restore-keys: multigpu-results-${{ inputs.device }}-${{ matrix.shard }}-
+          path: ${{ runner.temp }}/cache/pytest-multigpu/results
       - name: Fetch the last attempt, so that only its failed cases run again
         if: github.run_attempt != '1'
         continue-on-error: true
@@ -92,11 +101,19 @@ jobs:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
           PYTEST_ARGUMENTS: --multigpu-device=${{ inputs.device }} ${{ inputs.pytest-arguments }}
         run: |
+          # The runner empties this folder for each job, so no pull request leaves results for another.
+          export XDG_CACHE_HOME="$RUNNER_TEMP/cache"
           read -ra options <<< "$OPTIONS"
           read -ra arguments <<< "$PYTEST_ARGUMENTS"
           if [ "$GITHUB_RUN_ATTEMPT" != 1 ]; then options+=(--failed); fi
           "$VENV/bin/multigpu" gate --base "$BASE" --shard "$SHARD" --output "$RUNNER_TEMP/multigpu" \
             "${options[@]}" -- "${arguments[@]}"
+      - name: Keep the results, for the pull requests to this branch
+        if: ${{ !cancelled() && github.event_name == 'push' }}
+        uses: actions/cache/save@v4
+        with:
+          key: multigpu-results-${{ inputs.device }}-${{ matrix.shard }}-${{ env.COMMIT }}
+          path: ${{ runner.temp }}/cache/pytest-multigpu/results
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
         with:

@@ -122,7 +122,12 @@ def _run_cases(
     settled = earlier.settled if isinstance(earlier, Evidence) else set()
     with base_commits(target, options.accept) as bases:
         cache = ResultCache(
-            target, settings, options.pytest_args, bases, _outputs(options), reuse=not options.no_reuse
+            target,
+            settings,
+            options.pytest_args,
+            bases,
+            _outputs(options),
+            reuse=not (options.no_reuse or options.failed),
         )
         changed = sorted(target.checkout.differing(criteria.fork) & target.traced_files)
         evidence = gather(target, runs, settings, options.output, shard, settled, bases, changed, cache)

@@ -32,7 +32,9 @@ def summary(results: Results, width: int) -> list[str]:
         outcome = f"{case.outcome} ({case.known_bug})" if case.known_bug else case.outcome
         if case.changes:
             outcome += f" [{show_lines(map(numbers.__getitem__, case.changes)).replace(' ', '')}]"
-        jobs: tuple[JobResult | None, ...] = case.own_jobs or case.jobs[:1] or (None,)
+        # A launch beside a comparison only prepares it.
+        judged = tuple(job for job in case.own_jobs if job.kind == "layout" or job.error)
+        jobs: tuple[JobResult | None, ...] = judged or case.own_jobs or case.jobs[:1] or (None,)
         for at, job in enumerate(jobs):
             ending = ("", "") if at else (f"{case.seconds:.1f}s", outcome)
             rows.append(("" if at else label, *_job_cells(job), *ending))

@@ -111,7 +111,7 @@ def test_an_edit_of_each_kind_runs_its_case_and_no_other(repository, monkeypatch
     files |= {f"pkg/{kind}.py": returning(expression) for kind, (expression, *_) in FILES.items()}
     files |= {path: before for _, path, before, _ in FILES.values() if before}
     files |= {"pkg/variable.py": returning("int(os.environ['ONE'])"), "shards/1.md": ""}
-    open_pull_request(repository, PARITY + EACH_KIND, files | {"codecov.yml": "{}", "README.md": "a"})
+    open_pull_request(repository, PARITY + EACH_KIND, files | {"README.md": "a"})
     monkeypatch.setenv("ONE", "1")
     first = gate(repository)
     assert (set(outcomes(first).values()), reused(first)) == ({"passed"}, set()), first.output

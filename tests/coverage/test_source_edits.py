@@ -21,6 +21,7 @@ BODIES = [
     "return '''\n# b\n'''",
     "return [n for n in\n        range(2)]",
     "'Nothing.'",
+    "'Nothing.'\n    return 2",
     "pass",
     "yield 1",
     "return a",
@@ -61,7 +62,9 @@ def test_whatever_is_reused_is_what_a_new_run_gives(parts):
             if renumbered is not None:
                 assert (renumbered, results) == run(after)
             elif position == 1 and edited[0] == head:
-                assert {body, edited[1]} & {"'Nothing.'", "yield 1"}, "a function that never ran has changed"
+                assert "Nothing" in body + edited[1] or "yield" in body + edited[1], (
+                    "a function that never ran has changed"
+                )
 
 
 @pytest.mark.parametrize("body", ["break", "return (", "nonlocal x", "\0"])

@@ -25,6 +25,8 @@ def test_a_fork_gets_no_write_token_no_shell_and_no_gpu_runner(file):
             assert "head.repo.full_name == github.repository" in job["if"]
         for step in job.get("steps", ()):
             assert "${{" not in step.get("run", "")
+            if "actions/cache" in step.get("uses", "") and "/restore" not in step["uses"]:
+                assert "github.event_name == 'push'" in step["if"]
             if "checkout" in step.get("uses", ""):
                 assert step["with"]["persist-credentials"] is False
                 assert "ref" not in step["with"] or "comment" not in file.name
@@ -39,6 +41,7 @@ def test_the_steps_run_a_shard_and_judge_it(repository):
     scripts = {step.get("name"): step.get("run") for job in jobs.values() for step in job["steps"]}
     variables = {"BASE": "main", "OPTIONS": "--source pkg", "VENV": ".venv", "SHARD": "1/1"}
     variables |= {
+        "XDG_CACHE_HOME": os.devnull,
         "PYTEST_ARGUMENTS": "tests",
         "RUNNER_TEMP": str(repository.beside),
         "GITHUB_RUN_ATTEMPT": "2",
@@ -49,5 +52,7 @@ def test_the_steps_run_a_shard_and_judge_it(repository):
         return subprocess.check_output(command, cwd=repository.root, env=os.environ | variables, text=True)
 
     assert "result: passed (shard 1/1" in step("Run the cases")
+    saved = next(step for step in jobs["cases"]["steps"] if "cache/save" in step.get("uses", ""))
+    assert any(Path(saved["with"]["path"].replace("${{ runner.temp }}", str(repository.beside))).iterdir())
     (repository.beside / "multigpu").rename(repository.beside / "shards")
     assert "patch: passed: 100.00% of diff hit" in step("Judge")

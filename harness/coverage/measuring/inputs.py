@@ -171,13 +171,13 @@ class Watch:
         self._path("read" if is_data else "present" if kind else "absent", path)
 
     def _watch_variables(self) -> None:
-        @around(type(os.environ), "__iter__")
+        @around(os._Environ, "__iter__")
         def list_names(real: Callable[..., Iterator[Any]], environment: object) -> Iterator[Any]:
             names = list(real(environment))
             self._listed = {id(name): name for name in names}
             return iter(names)
 
-        @around(type(os.environ), "__getitem__")
+        @around(os._Environ, "__getitem__")
         def get(real: Callable[..., Any], environment: object, name: Any) -> Any:
             # Libraries copy the whole environment to pass it on. A project may read any part of its copy.
             asked = id(name) not in self._listed or _is_project(_caller())

@@ -82,9 +82,9 @@ def _take_bodies(module: ast.Module) -> dict[tuple[str, int], ast.Module]:
         body = ast.Module(function.body[start:], [])
         if all(map(_may_run_unseen, body.body)):
             continue
-        # Calling a generator runs none of its lines.
+        # Calling a generator runs none of its lines, so it leaves a mark of its own.
         yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in _own_nodes(body))
-        function.body[start:] = [ast.Pass()] if yields else []
+        function.body[start:] = [ast.Break() if yields else ast.Pass()]
         counts[name] += 1
         bodies[name, counts[name]] = body
     return bodies
