@@ -18,10 +18,9 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.compared_statements import PACKAGE, copy_package
 from benchmarks.mutants.__main__ import read_results
 from benchmarks.mutants.operators import as_edit
-
-from benchmarks.compared_statements import PACKAGE, copy_package
 from harness.cli.delivery import split_passed_on
 from harness.gate.pytest_settings import PytestSettings
 from harness.gate.reuse.cache import ResultCache
@@ -51,7 +50,8 @@ def written(root, path, text):
 
 
 def edited(root, path, old, new):
-    assert old in (text := (root / path).read_text()), f"{path} does not have {old!r}"
+    text = (root / path).read_text()
+    assert old in text, f"{path} does not have {old!r}"
     return written(root, path, text.replace(old, new, 1))
 
 
@@ -119,7 +119,8 @@ def check_edits(checkout, arguments, results):
         shares.append(len(hits) / len(known))
     if results:
         print(
-            f"{checked} of {len(results)} mutants ran in a case that the cache holds; {len(stale)} such cases would be reused"
+            f"{checked} of {len(results)} mutants ran in a case that the cache holds; "
+            f"{len(stale)} such cases would be reused"
         )
         print(
             f"the median mutant reuses {sorted(shares)[len(shares) // 2]:.0%} of the cases", *stale, sep="\n"
