@@ -160,9 +160,9 @@ def _decay_fused_weights_as_their_parts(fix: Application, module: Any) -> None:
     def create(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         optimizer = original(trainer, *arguments, **keywords)
         decays: Any = getattr(trainer.optimizer, "_apply_decay_param_fun", None)
+        parts = [weight.name for weight in trainer.model.parameters()]
 
         def decays_its_first_part(name: str) -> bool:
-            parts = (weight.name for weight in trainer.model.parameters())
             if not decays(name) and any(name.startswith(f"fused_{part}_") and decays(part) for part in parts):
                 fix.note()
                 return True
