@@ -1,7 +1,8 @@
 """The share of PaddleNLP's parallel statements that a passing comparison of the built-in cases runs.
 
 A statement is parallel, and counts as compared, by the gate's own rules. As there, those that only raise
-or log, and those under a condition that no CPU rank meets, are left out.
+or log, and those under a condition that no CPU rank meets, are left out. The last column also leaves
+out the code in OTHER_HARDWARE.
 
 It runs the gate on a copy of the installed package, once for each folder of cases, and keeps what ran in
 OUTPUT. A folder that is there is not run again, unless --only names it. OUTPUT/FOLDER.json lists the passing
@@ -31,6 +32,15 @@ from harness.gate.target import Target
 
 PACKAGE = "paddlenlp"
 FIRST_RELEASE = ("bloom", "bugs", "kto", "llama_pir_sp", "moe", "one_card", "pipeline")
+#: Code that no CPU can run, by the start of its path and function, with what it needs.
+OTHER_HARDWARE = {
+    "experimental/": "the CUDA package paddlenlp_ops",
+    "transformers/auto/modeling.py:AutoInferenceModelForCausalLM": "the models of experimental/",
+    "transformers/mc2_parallel_linear.py": "Ascend's paddle_custom_device",
+    "transformers/fused_a2a.py": "DeepEP's CUDA kernels",
+    "transformers/token_dispatcher.py": "DeepEP's CUDA kernels",
+    "peft/lora/lora_quantization_layers.py": "the CUDA kernel weight_only_linear",
+}
 
 
 def copy_package(root):
@@ -87,14 +97,34 @@ def compared(proofs, runs):
     }
 
 
-def print_shares(statements, before, after):
+def needs(statement, place):
+    return f"{statement.path}:{statement.owner}".startswith(f"{PACKAGE}/{place}")
+
+
+def share(statements, side):
+    return (
+        f"{len(statements & side):,} ({len(statements & side) / len(statements):.1%})" if statements else "-"
+    )
+
+
+def print_shares(statements, on_cpu, before, after):
     packages = defaultdict(set)
     for statement in statements:
         packages[statement.path.split("/")[1]].add(statement)
-    print("| Package | Parallel statements | First release's folders | All folders |\n|---|---|---|---|")
+    print(
+        "| Package | Parallel statements | First release's folders | All folders | Without other hardware |"
+    )
+    print("|---|---|---|---|---|")
     for name, own in sorted({**packages, "all": set(statements)}.items(), key=lambda item: -len(item[1])):
-        shares = (f"{len(own & side)} ({len(own & side) / len(own):.0%})" for side in (before, after))
-        print(f"| {name} | {len(own)} | {' | '.join(shares)} |")
+        shares = (
+            share(own, before),
+            share(own, after),
+            f"{share(own & on_cpu, after)} of {len(own & on_cpu):,}",
+        )
+        print(f"| {name} | {len(own):,} | {' | '.join(shares)} |")
+    print("\n| Other hardware | Statements | Needs |\n|---|---|---|")
+    for place, reason in OTHER_HARDWARE.items():
+        print(f"| {place} | {sum(needs(statement, place) for statement in statements):,} | {reason} |")
 
 
 def print_gaps(statements, after, count, show):
@@ -132,8 +162,9 @@ def main():
         print(f"{folder}: {runs[folder]['outcomes'] if folder in runs else 'not run'}")
     before = compared(proofs, [run for folder, run in runs.items() if folder in FIRST_RELEASE])
     after = compared(proofs, runs.values())
-    print_shares(proofs, before, after)
-    print_gaps(proofs, after, options.gaps, options.show)
+    on_cpu = {each for each in proofs if not any(needs(each, place) for place in OTHER_HARDWARE)}
+    print_shares(proofs, on_cpu, before, after)
+    print_gaps(on_cpu, after, options.gaps, options.show)
 
 
 if __name__ == "__main__":
