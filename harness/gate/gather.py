@@ -20,6 +20,7 @@ from harness.gate.pytest_settings import PytestSettings
 from harness.gate.reuse.cache import ResultCache
 from harness.gate.target import Target
 from harness.parity.base_commit import BaseCommit
+from harness.parity.folders import run_folders
 from harness.results import FILE_NAME, CaseResult, Results, read_results
 
 
@@ -57,12 +58,8 @@ def gather(
             measured = Measured.read(target, results, output, folder)
             problems = (*measured.problems(), *_pytest_problems(results, selection))
             if cache:
-                cache.update(
-                    measured,
-                    selection.loaded,
-                    [folder, output.resolve(), *(Path(b.copy) for b in bases)],
-                    sound=not problems,
-                )
+                own = [folder, *run_folders(output.resolve()), *(Path(base.copy) for base in bases)]
+                cache.update(measured, selection.loaded, own, sound=not problems)
                 measured = cache.with_reused(measured, selection.reused)
             parts.append(_account(shard, selection, measured, problems))
             deselected += selection.deselected

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib.metadata import distributions
 from pathlib import Path
@@ -21,12 +22,26 @@ def take_snapshot(checkout: Checkout, outputs: Collection[Path], options: Sequen
     edited = checkout.differing(checkout.head)
     committed = checkout.files - checkout.untracked() - edited
     paths = set(_files(checkout.root, {output.resolve() for output in outputs})) - committed
-    packages = sorted({f"{each.name} {each.version}" for each in distributions()})
     return {
         **{path: _digest(checkout.root / path) for path in sorted(paths | edited)},
-        "the list of installed packages": hashlib.sha256(str(packages).encode()).hexdigest()[:16],
+        "the list of installed packages": installed_packages(),
         "a multigpu option": " ".join(options),
     }
+
+
+def installed_packages() -> str:
+    """A digest of their versions and native libraries. Paddle's nightly builds all have one version."""
+    lines = set()
+    for package in distributions():
+        # `package.version` parses the whole description, which is slow.
+        head = (package.read_text("METADATA") or package.read_text("PKG-INFO") or "").partition("\n\n")[0]
+        lines.add(" ".join(re.findall(r"(?m)^(?:Name|Version): .*", head)))
+        lines.update(
+            line
+            for line in (package.read_text("RECORD") or "").splitlines()
+            if ".so" in line and ".py" not in line
+        )
+    return hashlib.sha256(ascii(sorted(lines)).encode()).hexdigest()[:16]
 
 
 def data_places(checkout: Checkout, outputs: Collection[Path]) -> tuple[str, ...]:

@@ -49,6 +49,10 @@ def claim_run_folder(report: Path, run: str) -> tuple[Path, IO[str]]:
     return folder, claim
 
 
+def run_folders(report: Path) -> list[Path]:
+    return [claim.parent for claim in report.glob(f"run-*/{RUN_CLAIM}")]
+
+
 def _clear(run: Path) -> None:
     jobs = [path for path in run.iterdir() if path.is_dir() and not path.is_symlink()]
     for folder in (*jobs, run):

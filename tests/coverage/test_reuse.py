@@ -290,6 +290,13 @@ def test_other_settings_and_new_plugins_run_everything(repository, monkeypatch):
     assert outcomes(gate(repository)) == {"test_total": "failed"}
 
 
+def test_an_output_folder_hides_no_input(repository):
+    open_pull_request(repository)
+    assert gate(repository, "--output", ".").status == 0
+    repository.write({"pkg/model.py": HEAD.replace("rows[4:]", "rows[:-5]")})
+    assert outcomes(gate(repository, "--output", ".")) == {"test_total": "failed"}
+
+
 def test_a_failure_takes_the_place_of_a_pass_on_the_same_inputs(repository):
     open_pull_request(repository, PARITY + "    assert os.umask(0o22) == 0o22\n")
     before = os.umask(0o22)

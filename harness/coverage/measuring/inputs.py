@@ -88,6 +88,8 @@ class Watch:
             # An attribute look-up on a lazy module would import it.
             with suppress(AttributeError, KeyError, TypeError):
                 self._path("code", object.__getattribute__(sys.modules[name], "__dict__")["__file__"])
+            if "." not in name:  # It may have been imported before the watch began.
+                self.find_spec(name)
             if name in _SPAWNERS:
                 self.note("doubt", "it starts processes through multiprocessing")
         seen, self._seen = self._seen, set()

@@ -4,9 +4,8 @@ import argparse
 import os
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from importlib.metadata import distributions
 from pathlib import Path, PurePosixPath
 
 import harness
@@ -14,6 +13,7 @@ from harness.errors import HarnessError
 from harness.gate.pytest_settings import FILE_NAMES, PytestSettings
 from harness.gate.reuse.states import States
 from harness.gate.reuse.store import digest
+from harness.gate.snapshot import installed_packages
 from harness.gate.target import Target
 from harness.launch.devices import visible_gpus
 from harness.launch.preloading import early_variables
@@ -46,7 +46,7 @@ def run_key(
         _options(arguments, settings.paths),
         [states.of(f"read {path}") for path in (*sorted(settings_files), settings.file or "", *own_files)],
         sorted(item for item in os.environ.items() if item[0] in early or item[0].startswith(_VARIABLES)),
-        (sys.version, platform.machine(), sorted(_packages()), _cards()),
+        (sys.version, platform.machine(), installed_packages(), _cards()),
     )
     return digest(states.portable(ascii(key)).encode())
 
@@ -58,14 +58,6 @@ def _options(arguments: Sequence[str], paths: Sequence[str]) -> list[str]:
     with suppress(argparse.ArgumentError):
         arguments = parser.parse_known_args(arguments)[1]
     return [word for word in arguments if word not in paths]
-
-
-def _packages() -> Iterator[str]:
-    """With the checksums of their native libraries, since Paddle's nightly builds share one version."""
-    for package in distributions():
-        record = (package.read_text("RECORD") or "").splitlines()
-        libraries = "".join(line for line in record if ".so" in line and ".py" not in line)
-        yield f"{package.name} {package.version} {digest(libraries.encode())}"
 
 
 def _cards() -> list[str]:
