@@ -83,11 +83,8 @@ class _Gate:
         if report.failed and terminal and not self._has_failed and not hasattr(self._config, "workerinput"):
             self._has_failed = True
             message = getattr(report, "multigpu", {}).get("message", "")
-            for line in [
-                f"the gate will fail: {report.nodeid}",
-                *message.splitlines()[:_FIRST_FAILURE_LINES],
-            ]:
-                terminal.write_line(printable(line), red=True)
+            lines = [f"the gate will fail: {report.nodeid}", *message.splitlines()[:_FIRST_FAILURE_LINES]]
+            terminal.write("\n".join(["", *map(printable, lines), ""]), red=True, flush=True)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:

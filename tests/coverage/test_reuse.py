@@ -339,7 +339,7 @@ def test_the_cases_that_ran_the_edit_come_first_and_a_failure_shows_at_once(repo
     repository.write({"pkg/calls.py": "import os\n" + calls.replace("return N", "return 1")})
     ran = gate(repository)
     assert list(outcomes(ran))[:3] == ["test_call[edited]", "test_call[near]", "test_call[far]"]
-    assert ran.output.index("the gate will fail: tests/test_model.py::test_call[edited]") < ran.output.index(
-        "FAILURES"
-    )
+    assert ran.output.index(
+        "\nthe gate will fail: tests/test_model.py::test_call[edited]"
+    ) < ran.output.index("FAILURES")
     assert "3 of the cases ran again after a change to pkg/calls.py" in ran.output
