@@ -37,7 +37,7 @@ def measured(work, folder):
     done, memory, traces = threading.Event(), [resident()], [written(folder)]
 
     def sample():
-        while not done.wait(0.25):
+        while not done.wait(0.5):
             memory.append(resident())
             traces.append(written(folder))
 

@@ -114,12 +114,17 @@ def _fit(expected: FullTensor, found: FullTensor, factor: float) -> Fit:
     shape = expected.shape or (1,)
     axes = (0, len(shape) - 1)[: len(shape)]
     sums = tuple(np.zeros((2, 3, shape[axis])) for axis in axes)
+    dtype = np.float32 if expected.fits_float32 and found.fits_float32 else np.float64
     for window in windows(expected.shape):
-        a = np.atleast_1d(expected.bounds(window, np.float64)[0])
-        errors = np.stack(found.bounds(window, np.float64)).reshape(2, *a.shape) * factor - a
-        terms = np.stack(np.broadcast_arrays(a * a, a * errors, errors * errors), 1)
+        a = np.atleast_1d(expected.bounds(window, dtype)[0]).astype(np.float64)
+        bounds = found.bounds(window, dtype)
+        # Where the copies agree, the sums of one serve for both the least and the greatest.
+        copies = bounds[:1] if np.array_equal(*bounds) else bounds
+        errors = [np.multiply(copy, factor, dtype=np.float64).reshape(a.shape) - a for copy in copies]
+        squares = a * a
+        terms = [(squares, a * error, error * error) for error in errors]
         for axis, total in zip(axes, sums, strict=True):
             span = window.box[axis] if window.box else range(1)
-            others = tuple(2 + other for other in range(len(shape)) if other != axis)
-            total[..., span.start : span.stop] += terms.sum(others)
+            others = tuple(other for other in range(len(shape)) if other != axis)
+            total[..., span.start : span.stop] += [[term.sum(others) for term in copy] for copy in terms]
     return Fit(shape, sums)

@@ -23,8 +23,8 @@ Storage = Literal[
 
 _MAPPED_FROM = 1 << 17
 _BLOCK = 1 << 20
-#: Room for the header of some 30,000 tensors, and the size from which values stay where they were written.
-_HEADER_ROOM, _PADDED_FROM = 4 << 20, 64 << 20
+#: Room for the header of some 8,000 tensors, and the size from which values stay where they were written.
+_HEADER_ROOM, _PADDED_FROM = 1 << 20, 16 << 20
 
 
 @dataclass(frozen=True)

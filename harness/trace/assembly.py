@@ -15,6 +15,9 @@ from harness.trace.names import Key, name_ranks
 from harness.trace.placement import AssemblyError, Placement, Window, place_by_index, windows
 from harness.trace.reader import Array, Piece, Trace, load
 
+#: Every float16 by its bits. NumPy converts them slowly, and the subnormal ones, as in gradients, slowest.
+_FLOAT16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
 
 @dataclass(frozen=True)
 class Term:
@@ -33,6 +36,8 @@ class Term:
         values = load(self.piece.path, blob).reshape(self.placement.shape)[crop[0]]
         if blob.dtype == "bfloat16":
             values = widened(values)
+        elif blob.dtype == "float16":
+            values = np.asarray(_FLOAT16.take(values.view(np.uint16)))
         values = values.astype(dtype, copy=False)
         return crop[1], values if self.factor == 1 else np.asarray(values / self.factor)
 

@@ -202,7 +202,7 @@ def test_what_cannot_be_judged_gets_exit_2(command, tmp_path, arguments, message
 
 
 def test_a_large_trace_is_whole_although_its_values_are_never_moved(tmp_path):
-    large = np.arange(17 << 20, dtype=np.int32)
+    large = np.arange(5 << 20, dtype=np.int32)
     with recording(tmp_path) as rank:
         rank.record("first", [1.5, 2.5])
         rank.record("large", large)
