@@ -38,6 +38,9 @@ _CPU = {
     "PADDLE_DISTRI_BACKEND": "gloo",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
+    # Paddle frees each tensor at once. Without these, glibc would fault the next one in page by page.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 _REPEATABLE_GPU = {
     "NVIDIA_TF32_OVERRIDE": "0",
