@@ -9,6 +9,8 @@ WORKERS := -n auto --maxprocesses 8 --dist worksteal
 .PHONY: multigpu multigpu-spawn multigpu-formers test lint venv venv-gpu constraints
 
 multigpu: $(VENV)/.built
+	@# Where PYTHONDONTWRITEBYTECODE is set, each rank would compile what it imports.
+	$(VENV)/bin/python -m compileall -q harness cases
 	$(VENV)/bin/pytest -m multigpu $(WORKERS) cases $(ARGS)
 
 # Some real cases, with their ranks started the way that GPUs need.
