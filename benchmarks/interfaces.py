@@ -23,7 +23,7 @@ from harness.parity import Case, Runner, check_parity
 ROOT = Path(__file__).parents[1]
 TOOLS = Path(sys.executable).parent
 SCRIPT = [ROOT / "examples/script/run_pretrain.py", ROOT / "examples/script/pretrain.json"]
-QWEN = (ROOT / "benchmarks/qwen_script.py", *"--output_dir out --per_device_train_batch_size 2".split())
+QWEN = (ROOT / "benchmarks/qwen_script.py", "--output_dir", "out", "--per_device_train_batch_size", 2)
 #: Each feature's flags. `resuming` also gets ``resume_under="pp2"``.
 FEATURES = {
     "float32": "",

@@ -4,6 +4,7 @@ Python reports what it opens. Native code and subprocesses do not, so every file
 it was written counts too, in the working folder and around each path that the job names.
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.modules import Entry, imported_since
 from harness.parity.folders import RUN_CLAIM
 from harness.parity.runner import Job
 from harness.rank import Rank
@@ -116,21 +118,31 @@ class _Watched:
             return result
         inside = [f"{path}/{name}" for path in self.named for name in entries(path)]
         unseen = (*self.named, *inside, *filter(_was_read, nearby))
-        sources = {path: _stamp(path) for path in (*imported_files(), *unseen)}
+        newest, preloaded = _preloaded()
+        sources = {path: _stamp(path) for path in (*imported_files(newest), *unseen)}
         ignored = (*_IGNORED, f"{rank.scratch}/", f"{rank.folder}/")
         stamps = {
             path: stamp
             for path, stamp in {**sources, **opened}.items()
             if stamp and not path.startswith(ignored) and "__pycache__" not in path
         }
-        self.listing.write_text(json.dumps(stamps))
+        self.listing.write_text(f"[{preloaded}, {json.dumps(stamps)}]")
         return result
 
 
-def imported_files() -> list[str]:
+def imported_files(after: Entry | None = None) -> list[str]:
     # An attribute look-up on a lazy module would import more of it.
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    files = (getattr(module, "__dict__", {}).get("__file__") for _, module in imported_since(after))
     return [file for file in files if isinstance(file, str)]
+
+
+@functools.cache
+def _preloaded() -> tuple[Entry, str]:
+    """The newest module, and as JSON the state of all modules' files. A change to one retires the server."""
+    return imported_since()[-1], json.dumps({path: _stamp(path) for path in imported_files()})
+
+
+os.register_at_fork(before=_preloaded)
 
 
 def watched(job: Job, named: tuple[str, ...], listing: Path) -> Job:
@@ -140,5 +152,5 @@ def watched(job: Job, named: tuple[str, ...], listing: Path) -> Job:
 
 def unchanged(listing: Path) -> bool:
     return listing.exists() and all(
-        _stamp(path) == stamp for path, stamp in json.loads(listing.read_text()).items()
+        _stamp(path) == stamp for stamps in json.loads(listing.read_text()) for path, stamp in stamps.items()
     )

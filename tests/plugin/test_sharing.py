@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness.parity import Case
+from harness.parity import Case, Runner
 from harness.parity.baseline import run_baseline
 from harness.parity.identity import identify
 from harness.trace.assembly import read_tensor
@@ -181,6 +182,18 @@ def test_a_baseline_runs_again_once_a_module_that_it_imports_has_changed(baselin
     assert [baseline(job), baseline(job)] == [(1, False), (1, True)]
     (tmp_path / "settings_of_a_model.py").write_text("RATE = 22")
     assert baseline(job) == (22, False)
+
+
+def test_a_baseline_runs_again_once_a_module_that_the_server_holds_has_changed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    job = reading(lambda: sys.modules["held_by_the_server"].RATE)
+    (tmp_path / "held_by_the_server.py").write_text("RATE = 1")
+    with closing(Runner(tmp_path / "run", device="cpu", preload=["held_by_the_server"])) as runner:
+        first, again = (run_baseline(Case(runner, "job"), job, 60).trace for _ in range(2))
+        (tmp_path / "held_by_the_server.py").write_text("RATE = 22")
+        changed = run_baseline(Case(runner, "job"), job, 60).trace
+    assert first.folder == again.folder
+    assert read_tensor(changed, ("x", 0)) == 22
 
 
 @pytest.mark.parametrize(

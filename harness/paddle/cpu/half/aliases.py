@@ -1,17 +1,12 @@
-"""The module globals that hold one of Paddle's ops, as ``from paddle._C_ops import matmul`` makes.
-
-Looking at every global of every module would make a forked rank copy most of its memory. So a warm server
-looks once, before its first fork, and a rank only at the modules that it has imported since.
-"""
+"""The module globals that hold one of Paddle's ops, as ``from paddle._C_ops import matmul`` makes."""
 
 import functools
-import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import paddle
 
+from harness.modules import Entry, imported_since
 from harness.patching import replace
 
 Op = Callable[..., Any]
@@ -26,21 +21,19 @@ def rebind(earlier: dict[str, Op]) -> None:
     """Give each global that holds one of the `earlier` ops what is in that op's place now."""
     names = _names_by_id(earlier)
     newest, holders = known()
-    # An import puts its module at the end of `sys.modules`.
-    since = list(itertools.takewhile(newest.__ne__, reversed(sys.modules.items())))
-    for module, attribute in (*holders, *_holders(since, names)):
+    for module, attribute in (*holders, *_holders(imported_since(newest), names)):
         if name := names.get(id(vars(module).get(attribute))):
             replace(module, attribute, getattr(paddle._C_ops, name))
 
 
 @functools.cache
-def known() -> tuple[tuple[str, Any], list[tuple[Any, str]]]:
+def known() -> tuple[Entry, list[tuple[Any, str]]]:
     """The newest module, and the globals that hold an op in it or an earlier one."""
-    modules = list(sys.modules.items())
+    modules = imported_since()
     return modules[-1], list(_holders(modules, _names_by_id(ops())))
 
 
-def _holders(modules: Iterable[tuple[str, Any]], names: dict[int, str]) -> Iterator[tuple[Any, str]]:
+def _holders(modules: Iterable[Entry], names: dict[int, str]) -> Iterator[tuple[Any, str]]:
     for module_name, module in modules:
         if not module_name.startswith(_LEFT_ALONE):
             held = list(getattr(module, "__dict__", {}).items())
