@@ -47,6 +47,22 @@ def read(rank: Rank, recipe: Recipe, streamed: bool, held_out: int) -> None:
     trainer.evaluate(kind(rows[-held_out:]))
 
 
+def read_on_one_rank(rank: Rank, recipe: Recipe) -> None:
+    """With ``distributed_dataloader`` one rank of a model has the stream, and sends the others each batch."""
+    options = _options(rank, recipe, distributed_dataloader=True)
+    rows = data.text(recipe, rank.seed)
+    stream, held_out = (Stream(rows), Rows(rows)) if options.should_load_dataset else (None, None)
+    parts = {"model": _llama(rank, recipe), "args": options, "train_dataset": stream}
+    trainer, _ = train_on_text(rank, recipe, Trainer, **parts)
+    trainer.evaluate(stream)
+    trainer.predict(held_out)
+
+
+def predict_a_stream(rank: Rank, recipe: Recipe) -> None:
+    trainer = Trainer(_llama(rank, recipe), args=_options(rank, recipe), data_collator=data.stack)
+    trainer.predict(Stream(data.text(recipe, rank.seed)))
+
+
 def adapters(rank: Rank, recipe: Recipe) -> None:
     """LoRA drops a shared activation in a column-parallel layer, and a split one in a row-parallel."""
     options = _options(rank, recipe, recompute=True)

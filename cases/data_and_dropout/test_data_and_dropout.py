@@ -6,7 +6,7 @@ import pytest
 
 from harness import known_bug
 
-from ..checkpoints.settings import SMALL
+from ..checkpoints.settings import AUTO, SMALL
 from ..remote import Jobs
 
 pytestmark = pytest.mark.multigpu
@@ -33,6 +33,16 @@ def checked(result):
 def test_data_and_evaluation(parity, source, layout, held_out):
     result = parity(jobs.read(SMALL, source == "stream", held_out), layout)
     assert {"initialised weights", "input sampler", "evaluated eval_loss"} <= checked(result)
+
+
+def test_distributed_dataloader(parity):
+    result = parity(jobs.read_on_one_rank(AUTO), "tp2", workarounds="B36")
+    assert {"evaluated eval_loss", "evaluated test_loss"} <= checked(result)
+
+
+@known_bug("B126", symptom=r"(?s)'__len__' should not be called.*in get_test_dataloader")
+def test_predicting_a_stream(launch):
+    launch(jobs.predict_a_stream(AUTO), "single")
 
 
 @pytest.mark.parametrize(

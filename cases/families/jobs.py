@@ -80,8 +80,10 @@ def samples(rank: Rank, model: Model) -> list[Sample]:
 
 def _fleet_trainer(rank: Rank, model: Model, folder: Path, run: Run, **parts: Any) -> Any:
     trainers = importlib.import_module(f"{model.package}.trainer")
-    recompute = {"recompute": True} if run.switches.get("recompute") else {}
+    recompute = {key: run.switches[key] for key in ("recompute", "refined_recompute") if key in run.switches}
     options = trainers.TrainingArguments(**arguments(rank, model.recipe, **recompute))
+    # The config gets them as the arguments have parsed them.
+    run = replace(run, switches={**run.switches, **{key: getattr(options, key) for key in recompute}})
     return trainers.Trainer(model=load(rank, model, folder, run), args=options, **parts)
 
 
@@ -117,6 +119,7 @@ def _mesh_trainer(rank: Rank, model: Model, folder: Path, run: Run, **parts: Any
     else:
         planned = hasattr(chosen, "auto_dist_config")
         keywords = arguments(rank, model.recipe, auto_parallel=True, use_intermediate_api=planned)
+        keywords["recompute"] = run.switches.get("recompute", False)
         trainer_class, options = llama.AutoTrainer, llama.PipelineArguments(**keywords)
     with paddle.LazyGuard() if rank.world_size > 1 else nullcontext():
         built = chosen(config)

@@ -12,6 +12,7 @@ WHOLE_KV_HEAD = {"num_key_value_heads": 1}
 TIED = {"tie_word_embeddings": True}
 UNTIED = {"tie_word_embeddings": False}
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+UNFUSED = {"fuse_attention_qkv": False}
 FUSED_ON_LOADING = FUSED | {"saved_unfused": True}
 ALIBI = {"alibi": True}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
@@ -24,10 +25,10 @@ FLASH = {"use_flash_attention": True}
 #: The layers are recomputed, but for these parts of them.
 REFINED = RECOMPUTE | {
     "recompute_use_reentrant": False,
-    "refined_recompute": {
-        f"{block}_{cut}_ln": -1 for block in ("attention", "mlp") for cut in ("column", "row")
-    },
+    "refined_recompute": "attention_column_ln:-1,attention_row_ln:-1,mlp_column_ln:-1,mlp_row_ln:1",
 }
+#: Some auto-parallel classes read another field.
+AUTO_RECOMPUTE = RECOMPUTE | {"use_recompute": True}
 DECODE = Run("tp2", job="decode")
 
 DEEPSEEK = {
@@ -75,7 +76,10 @@ FAMILIES = (
         "B74",
     ),
     Family(
-        "bloom", "BloomForCausalLM", {"n_layer": 2, "n_head": 8}, [DECODE, Run("tp2", "recompute", RECOMPUTE)]
+        "bloom",
+        "BloomForCausalLM",
+        {"n_layer": 2, "n_head": 8},
+        [DECODE, Run("tp2", "flash-recompute", FLASH | RECOMPUTE)],
     ),
     Family(
         "chatglm",
@@ -113,7 +117,7 @@ FAMILIES = (
             DECODE,
             Run("tp2", "gathered-recompute", GATHERED | RECOMPUTE),
             Run("pp2", "flash-recompute", FLASH | RECOMPUTE),
-            Run("tp2", api="auto", config=V3_ROUTER | {"aux_loss_alpha": 1.0}),
+            Run("tp2", "flash", FLASH, api="auto", config=V3_ROUTER | {"aux_loss_alpha": 1.0}),
             Run("single", switches={"rope_scaling": None}, bug=marks.PLAIN_ROPE),
             Run("tp2", bug=marks.SHARED_KEY),
             Run("tp2-sp", bug=marks.THREE_AXES),
@@ -145,11 +149,12 @@ FAMILIES = (
             Run("pp2", "whole_kv-alibi-recompute", RECOMPUTE, config=WHOLE_KV_HEAD | ALIBI),
             Run("tp2-sp", "gathered-recompute", GATHERED | RECOMPUTE),
             Run("tp2-pp2-sp", "flash", FLASH),
+            Run("sep2", recipe={"uneven": False}),
             Run("tp2", "whole_kv-alibi", config=WHOLE_KV_HEAD | ALIBI),
             Run("tp2", config=WHOLE_KV_HEAD | ALIBI, bug=marks.WHOLE_KV),
             Run("tp2-sp", bug=marks.GEMMA_SP),
         ],
-        "B26 B72 B88",
+        "B26 B60 B72 B88",
     ),
     Family(
         "glm",
@@ -174,7 +179,8 @@ FAMILIES = (
             Run("tp2-pp2-sp"),
             Run("tp2-sp", api="auto"),
             Run("pp2-pir", api="auto"),
-            Run("tp2", api="network"),
+            Run("tp2", "unfused", api="network", config=UNFUSED),
+            Run("pp2", "unfused", config=UNFUSED),
             Run("pp2-pir", api="network"),
             Run("tp2", bug=marks.unmapped(r"lm_head\.weight")),
             Run("pp2", bug=marks.NORM_DECAY),
@@ -210,9 +216,9 @@ FAMILIES = (
             Run("tp2", "whole_kv-tied-gathered", GATHERED | FLASH, config=WHOLE_KV_HEAD | TIED),
             Run("tp2-sp", "fused-alibi-refined", REFINED, config=FUSED_ON_LOADING | ALIBI),
             Run("pp2", "refined", REFINED, files="safetensors"),
-            Run("tp2-sp", api="auto"),
+            Run("tp2-sp", "recompute", AUTO_RECOMPUTE, api="auto"),
             Run("pp2-pir", api="auto"),
-            Run("tp2-sp", api="network"),
+            Run("tp2-sp", "recompute", AUTO_RECOMPUTE, api="network"),
             Run("pp2-pir", api="network"),
             Run("tp2", config=WHOLE_KV_HEAD | TIED, bug=marks.WHOLE_KV_REPEATED),
             Run("tp2", switches=REFINED, bug=marks.REFINED),
@@ -255,9 +261,9 @@ FAMILIES = (
             Run("tp2", "fused-gathered", GATHERED, config={"fuse_attention_ffn": True}),
             Run("tp2-sp", "flash-refined", FLASH | REFINED),
             Run("tp2-pp2-sp"),
-            Run("tp2", api="auto", against="network"),
+            Run("tp2", "recompute", AUTO_RECOMPUTE, api="auto", against="network"),
             Run("pp2-pir", api="auto", against="network"),
-            Run("tp2", api="network", against="network"),
+            Run("tp2", "recompute", AUTO_RECOMPUTE, api="network", against="network"),
             Run("pp2-pir", api="network", against="network"),
             Run("tp2", config={"fuse_attention_ffn": True}, bug=marks.unmapped(r"fused_proj\.weight")),
             Run("single", api="network", bug=marks.QKV_ORDER),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,8 @@ def reload(rank: Rank, model: Model, folder: Path, run: Run) -> None:
             str(folder / "shards"), config=config, dtype="float32", low_cpu_mem_usage=True
         ),
     }
+    os.environ["LOAD_STATE_DICT_THREAD_NUM"] = "3"
+    models["in threads"] = chosen.from_pretrained(str(folder / "shards"), config=config, dtype="float32")
     for name, each in models.items():
         rank.record(f"loss, {name}", each(**batch)[0])
 

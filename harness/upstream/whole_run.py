@@ -40,9 +40,18 @@ BUGS = {
         r"KeyError: LocalTensorIndex.*ckpt_converter\.py",
         "gives each piece of the converted checkpoint its shape",
     ),
-    "B120": Bug("ordered_save_group_size crashes on a checkpoint", r"_ordered_save\(\) takes 3 positional"),
+    "B120": Bug(
+        "ordered_save_group_size crashes on a checkpoint",
+        r"_ordered_save\(\) takes 3 positional",
+        "writes the signal file after an ordered save",
+    ),
     "B121": Bug(
         "the checkpoint converter crashes on sharding in float32, and on stage 3",
         r"in load_state_dict_and_rename\s+(assert len\(old_names\)|if v\.numel\(\))",
+        "reads stage 3's weights as tensors; stage 1 and 2 still need master weights",
+    ),
+    "B126": Bug(
+        "predict crashes on a stream",
+        r"('__len__' should not be called|has no attribute 'world_size').*in get_test_dataloader",
     ),
 }

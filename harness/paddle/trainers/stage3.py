@@ -9,7 +9,7 @@ from harness import changes
 from harness.patching import around
 
 #: Matrices are above it and most vectors below, so sliced and whole weights both occur, as at full size.
-_SEGMENT_SIZE = 256
+SEGMENT_SIZE = 256
 
 
 @functools.cache
@@ -19,6 +19,6 @@ def slice_small_weights() -> None:
     @around(GroupShardedStage3, "__init__")
     def shard(original: Any, *arguments: Any, **keywords: Any) -> None:
         changes.note(
-            "override", f"segment_size={_SEGMENT_SIZE}, so that sharding stage 3 slices small weights"
+            "override", f"segment_size={SEGMENT_SIZE}, so that sharding stage 3 slices small weights"
         )
-        original(*arguments, **keywords | {"segment_size": _SEGMENT_SIZE})
+        original(*arguments, **keywords | {"segment_size": SEGMENT_SIZE})

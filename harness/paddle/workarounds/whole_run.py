@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Sized
+from pathlib import Path
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
 from harness.paddle.stages.evaluation import first_rows, global_batch
+from harness.paddle.trainers.stage3 import SEGMENT_SIZE
 from harness.paddle.workarounds.registry import Application, workaround
-from harness.patching import around, replaced
+from harness.patching import around, replace, replaced
 
 
 @workaround("B51", "paddlenlp.trainer.auto_trainer")
@@ -84,3 +86,27 @@ def _give_each_piece_its_shape(fix: Application, module: Any) -> None:
                 shaped = dataclasses.replace(index, local_shape=shapes[index.tensor_key, index.global_offset])
                 each.storage_metadata[shaped] = each.storage_metadata.pop(index)
         return original(target, source, metadata, **keywords)
+
+
+@workaround("B120", "paddlenlp.trainer")
+def _write_the_signal_file(fix: Application, module: Any) -> None:
+    @around(module.Trainer, "_ordered_save")
+    def save(original: Any, trainer: Any, state: Any, path: str, signal_path: str | None = None) -> None:
+        original(trainer, state, path)
+        if signal_path:
+            fix.note()
+            Path(signal_path).write_text("1")
+
+
+@workaround("B121", "paddlenlp.trainer.utils.ckpt_converter")
+def _read_stage3s_weights_as_tensors(fix: Application, module: Any) -> None:
+    @around(module.CheckpointConverter, "infer_is_sharding_stage3")
+    def infer(original: Any, converter: Any) -> Any:
+        stage3 = original(converter)
+        for file, weights in converter.cur_rank_loaded_state_dict.items():
+            for name in weights if stage3 and file.endswith(".pdparams") else ():
+                fix.note()
+                weights[name] = weight = paddle.to_tensor(weights[name])
+                # The converter tells a sliced weight by Paddle's segment size, and the harness sets another.
+                replace(weight, "numel", lambda size=weight.size: size * 2**20 / SEGMENT_SIZE)
+        return stage3
