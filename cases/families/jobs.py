@@ -16,9 +16,9 @@ import paddle
 from harness import Rank
 from harness.paddle import seed_weights, work_around
 
-from ..data import Sample, text
+from ..data import Sample, stack, text
 from ..training import Rows, arguments, parallel_fields, train_on_text
-from . import adapters
+from . import adapters, properties
 from .family import Model, Run
 
 _SHARDS = {"safe_serialization": True, "max_shard_size": "250KB"}
@@ -42,6 +42,9 @@ def save(rank: Rank, model: Model, folder: Path) -> None:
     seed_weights(rank, built)
     for files, options in _FILES[model.package].items():
         built.save_pretrained(str(folder / files), **options)
+    if model.package == "paddlenlp":
+        work_around(rank, *model.workarounds)
+        properties.check_rows_and_future_are_unseen(built, stack(samples(rank, model)[: model.recipe.batch]))
     if adapter := model.recipe.config.get("adapter"):
         adapters.save(rank, built, adapter, folder)
 
@@ -125,6 +128,11 @@ def _mesh_trainer(rank: Rank, model: Model, folder: Path, run: Run, **parts: Any
         built = chosen(config)
     criterion = next((each(config) for name, each in own.items() if "Criterion" in name), None)
     trainer = trainer_class(model=built, args=options, criterion=criterion, **parts)
+    # DeepSeek's auto-parallel class leaves its attention and its shared experts whole.
+    if rank.layout.tp > 1 and not model.family.startswith("deepseek"):
+        properties.check_split_as_under_fleet(trainer.model, _one_card_class(model), config)
+        if "_get_tensor_parallel_mappings" in vars(chosen.__base__):
+            properties.check_same_mapping(chosen, _one_card_class(model), config)
     saved = paddle.load(str(folder / "pdparams" / "model_state.pdparams"), return_numpy=True)
     for name, weight in trainer.model.state_dict().items():
         # A weight may have more names here than on one card, and is empty on other stages.

@@ -30,6 +30,8 @@ REFINED = RECOMPUTE | {
 #: Some auto-parallel classes read another field.
 AUTO_RECOMPUTE = RECOMPUTE | {"use_recompute": True}
 DECODE = Run("tp2", job="decode")
+#: tp does not divide it, so the embedding and the head stay whole.
+ODD_VOCABULARY = Run("tp2", "odd_vocabulary", recipe={"vocabulary": 131}, job="predict")
 
 DEEPSEEK = {
     "num_key_value_heads": 8,
@@ -145,6 +147,7 @@ FAMILIES = (
         "GemmaForCausalLM",
         GROUPED | {"head_dim": 10},
         [
+            ODD_VOCABULARY,
             DECODE,
             Run("pp2", "whole_kv-alibi-recompute", RECOMPUTE, config=WHOLE_KV_HEAD | ALIBI),
             Run("tp2-sp", "gathered-recompute", GATHERED | RECOMPUTE),
@@ -197,6 +200,7 @@ FAMILIES = (
         | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False, "mamba_d_state": 5}
         | {"num_logits_to_keep": None},
         [
+            ODD_VOCABULARY,
             Run("tp2", "recompute", RECOMPUTE),
             Run("single", bug=marks.WHERE),
             Run("tp2", job="predict", bug=marks.PAD_ROW),
@@ -209,6 +213,7 @@ FAMILIES = (
         "LlamaForCausalLM",
         GROUPED,
         [
+            ODD_VOCABULARY,
             DECODE,
             Run("tp2", job="reload"),
             Run("tp2", "refined", REFINED),
@@ -237,6 +242,7 @@ FAMILIES = (
         "MixtralForCausalLM",
         GROUPED | AUXILIARY_LOSS | {"num_local_experts": 4},
         [
+            ODD_VOCABULARY,
             DECODE,
             Run("tp2", "flash", FLASH),
             Run("tp2", "gathered-recompute", GATHERED | RECOMPUTE),
@@ -276,6 +282,7 @@ FAMILIES = (
         "Qwen2ForCausalLM",
         GROUPED | TIED,
         [
+            ODD_VOCABULARY,
             DECODE,
             Run("pp2", "recompute", RECOMPUTE),
             Run("tp2", "fused-untied-gathered-refined", GATHERED | REFINED, config=FUSED | UNTIED),
@@ -289,6 +296,7 @@ FAMILIES = (
         "Qwen2MoeForCausalLM",
         GROUPED | EXPERTS | FUSED | {"moe_intermediate_size": 26, "shared_expert_intermediate_size": 36},
         [
+            ODD_VOCABULARY,
             DECODE,
             Run("tp2", "gathered-recompute", GATHERED | RECOMPUTE),
             Run("pp2", "flash-recompute", FLASH | RECOMPUTE),
