@@ -62,7 +62,7 @@ def print_table(results: list[Result]) -> None:
     for row in (*sorted({result.mutant.operator for result in results}), "all"):
         print(f"| {row} | {' | '.join(str(counts[row, name]) for name in columns)} |")
     for result in (result for result in results if not result.case):
-        print(f"{column(result)} in {len(result.green)} of {result.reaching} cases: {result.mutant}")
+        print(f"{column(result)} ({len(result.green)} of {result.reaching} cases ran): {result.mutant}")
 
 
 def main() -> int:

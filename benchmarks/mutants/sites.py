@@ -83,8 +83,8 @@ def draw(sites: list[Site], count: int, seed: int) -> list[Site]:
 def varied_cases(site: Site) -> list[MappedCase]:
     """Up to `MAX_CASES` of the cases that reach a site, the cheapest first.
 
-    Each next one has the layout words that the edit and its statement name, and adds the most that is new:
-    a layout, a layout word, a folder of cases or a path through the site's function.
+    Each next one has the layout words that the edit and its statement name, and adds the most that is new for
+    its time: a layout, a layout word, a folder of cases or a path through the site's function.
     """
     traits = {
         case.id: {
@@ -99,12 +99,8 @@ def varied_cases(site: Site) -> list[MappedCase]:
     left, chosen, seen = list(site.reaching), [], set()
 
     def promise(case: MappedCase) -> tuple[float, ...]:
-        return (
-            len(named & case.words),
-            len(site.statement.layout_words & case.words),
-            len(traits[case.id] - seen),
-            -case.seconds,
-        )
+        new = (len(traits[case.id] - seen) + 0.1) / case.seconds
+        return len(named & case.words), len(site.statement.layout_words & case.words), new
 
     while left and len(chosen) < MAX_CASES:
         chosen.append(max(left, key=promise))

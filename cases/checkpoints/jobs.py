@@ -44,6 +44,9 @@ def finetune(rank: Rank, setup: Finetune) -> None:
         seed_weights(rank, model, splits=FUSED_SPLITS, keep_loaded=True)
     trainer, _ = train_on_text(rank, recipe, Trainer, model=model, args=options)
     trainer.save_model(merge_tensor_parallel=rank.layout.tp > 1)
+    if rank.index == 0 and not setup.lora:
+        saved = json.loads(Path(options.output_dir, "config.json").read_text())
+        assert saved.get("tensor_parallel_degree", 1) <= 1, "the merged model's config asks for tp"
 
 
 def auto_parallel(rank: Rank, recipe: Recipe) -> None:

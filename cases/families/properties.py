@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 
 from ..data import Sample
 
@@ -34,25 +35,26 @@ def check_rows_and_future_are_unseen(model: Any, batch: Sample) -> None:
 
 
 def check_split_as_under_fleet(model: Any, fleet_class: Any, config: Any) -> None:
-    """An auto-parallel model computes the same with a weight left whole, and only takes more memory."""
+    """An auto-parallel model computes the same however a matrix is placed, but takes more memory or time."""
     cuts = fleet_class._get_tensor_parallel_mappings(config)
-    in_layers = {key for key in cuts if re.search(r"\.\d+\.", key)}
-    weights = {
-        name: weight
+    axes = {key: int(cut.keywords["is_column"]) for key, cut in cuts.items() if re.search(r"\.\d+\.", key)}
+    placed = {
+        name: weight.is_dist() and dist.Shard(axis) in weight.placements
         for name, weight in model.state_dict().items()
-        if weight.ndim == 2 and name.endswith(tuple(in_layers))
+        for key, axis in axes.items()
+        if weight.ndim == 2 and name.endswith(key)
     }
-    assert weights, "the mapping names no weight of this model"
-    whole = [
-        name for name, w in weights.items() if not (w.is_dist() and any(p.is_shard() for p in w.placements))
-    ]
-    assert not whole, f"fleet's model splits these weights over tp, and this one does not: {whole}"
+    assert placed, "the mapping names no weight of this model"
+    wrong = [name for name in placed if not placed[name]]
+    assert not wrong, f"these weights are not split over tp as fleet's model splits them: {wrong}"
 
 
 def check_same_mapping(auto_class: Any, fleet_class: Any, config: Any) -> None:
     """Both classes read the same checkpoints, so they must cut them alike."""
     own, cuts = (each._get_tensor_parallel_mappings(config) for each in (auto_class, fleet_class))
-    differing = [key for key in own if key in cuts and own[key].keywords != cuts[key].keywords]
-    assert not differing, (
-        f"{auto_class.__name__} and {fleet_class.__name__} cut these differently: {differing}"
-    )
+    side = 12 * config.num_attention_heads
+    weight = np.arange(side * side, dtype=np.float32).reshape(side, side)
+    shared = own.keys() & cuts.keys()
+    assert shared, "the two mappings name no weight alike"
+    wrong = [key for key in sorted(shared) if not np.array_equal(own[key](weight), cuts[key](weight))]
+    assert not wrong, f"{auto_class.__name__} and {fleet_class.__name__} cut these differently: {wrong}"

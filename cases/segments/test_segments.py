@@ -46,6 +46,11 @@ def test_cp(parity, layout):
     parity(jobs.train("Llama", RING), layout, workarounds="B61")
 
 
+def test_cp_with_fused_rope(parity):
+    fused = replace(RING, config={**RING.config, "use_fused_rope": True})
+    parity(jobs.train("Llama", fused), "cp2", baseline=jobs.train("Llama", RING), workarounds="B61")
+
+
 @known_bug("B61", symptom=r"tp2-cp2 differs .* step 0: .*\n +first: +grad_norm ")
 def test_clipping_under_tp(parity):
     parity(jobs.train("Llama", RING), "tp2-cp2")

@@ -12,11 +12,13 @@ from typing import Any
 import paddle
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.trainer.auto_trainer import AutoTrainer
+from paddlenlp.transformers import GPTForCausalLM
 
 from harness import Rank
 from harness.paddle import seed_weights
 
 from ..data import text
+from ..families.properties import check_split_as_under_fleet
 from ..fused.jobs import installed
 from ..llama_pir_sp.jobs import PipelineArguments, compiled_evidence
 from ..recipe import Recipe
@@ -59,6 +61,8 @@ def train(rank: Rank, twin: Twin) -> dict[str, Any] | None:
     recipe = installed(replace(twin.recipe, config={**twin.recipe.config, **kernels}))
     with paddle.LazyGuard() if twin.family == "llama" else nullcontext():
         parts = _build(rank, twin.family, _AUTO[twin.family], recipe, use_recompute=options.recompute)
+    if twin.family == "gpt" and rank.layout.tp > 1:  # The families' GPT has only a fused qkv.
+        check_split_as_under_fleet(parts["model"], GPTForCausalLM, parts["model"].config)
     calls: Counter[str] = Counter()
     for name, layer in () if rank.layout.pir else parts["model"].named_sublayers():
         layer.register_forward_pre_hook(lambda *_, name=name: calls.update([name.rpartition(".")[2]]))
