@@ -35,8 +35,8 @@ class MappedCase:
 class Site:
     mutant: Mutant
     statement: Statement
-    #: The lines of the function that it is in.
-    function: frozenset[int]
+    #: The function that each line of its file is in.
+    owners: dict[int, str]
     #: Whether any baseline runs it.
     on_one_card: bool
     reaching: tuple[MappedCase, ...]
@@ -64,14 +64,14 @@ def read_sites(measured: Path, root: Path, collected: Container[str]) -> list[Si
         mutants = mutants_of(path, (root / path).read_text())
         statements = package.statements(path) if mutants else []
         by_line = {line: statement for statement in statements for line in statement.lines}
+        owners = {line: each.owner for each in statements if each.in_function for line in each.proof}
         for mutant in mutants:
             if not (statement := by_line.get(mutant.line)) or statement.kind != "code":
                 continue
             ran = statement.proof
             reaching = tuple(case for case in cases.values() if ran & case.lines.get(path, set()))
             if reaching and "cpu" in statement.reachable.devices and package.why_parallel(statement):
-                function = frozenset(n for s in statements if s.owner == statement.owner for n in s.lines)
-                sites.append(Site(mutant, statement, function, bool(ran & one_card[path]), reaching))
+                sites.append(Site(mutant, statement, owners, bool(ran & one_card[path]), reaching))
     return sites
 
 
@@ -84,17 +84,16 @@ def varied_cases(site: Site) -> list[MappedCase]:
     """Up to `MAX_CASES` of the cases that reach a site, the cheapest first.
 
     Each next one has the layout words that the edit and its statement name, and adds the most that is new for
-    its time: a layout, a layout word, a folder of cases or a path through the site's function.
+    its time: a layout, a layout word, a folder of cases, a function of the site's file or a path through the
+    site's own function.
     """
-    traits = {
-        case.id: {
-            *case.words,
-            frozenset(case.words),
-            Path(case.id).parent,
-            frozenset(case.lines[site.mutant.path] & site.function),
-        }
-        for case in site.reaching
-    }
+
+    def traits_of(case: MappedCase) -> set[object]:
+        ran = {line: site.owners.get(line) for line in case.lines[site.mutant.path]}
+        path = frozenset(line for line, owner in ran.items() if owner == site.statement.owner)
+        return {*case.words, frozenset(case.words), Path(case.id).parent, *ran.values(), path}
+
+    traits = {case.id: traits_of(case) for case in site.reaching}
     named = layout_words([site.mutant.old]) | ({"dp"} if "data_parallel" in site.mutant.old else set())
     left, chosen, seen = list(site.reaching), [], set()
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ from benchmarks.faults.planting import PlantingError
 from benchmarks.mutants.operators import Mutant
 from benchmarks.mutants.planting import Planting
 from benchmarks.mutants.sites import Site, varied_cases
+from harness.builtin import cases_folder
 from harness.launch import Launcher
 from harness.trace.reader import read_trace
 
@@ -70,8 +72,7 @@ class Trials:
             if not run.passed:
                 if not planting.evaluated.exists():
                     raise PlantingError(f"{case} failed before it reached {site.mutant}: {run.message}")
-                verdict = run.message.partition(":")[0].endswith(("ParityError", "AssertionError"))
-                outcome, red, message = "caught" if verdict else "crashed", case, run.message[:400]
+                outcome, red, message = _kind_of(run.message), case, run.message[:400]
                 break
             green[case] = run.checksums
         evaluated = planting.evaluated.exists()
@@ -97,6 +98,14 @@ class Trials:
             reports = runtestprotocol(self._items[case], log=False)
         errors = [report.multigpu.get("message", report.outcome) for report in reports if not report.passed]
         return _Run(not errors, "".join(errors), checksums)
+
+
+def _kind_of(error: str) -> Outcome:
+    """An assertion in a rank is a check only if a case makes it, and not PaddleNLP."""
+    files = re.findall(r'File "(.+?)"', error)
+    by_case = "raised AssertionError" in error and files and Path(files[-1]).is_relative_to(cases_folder())
+    verdict = error.partition(":")[0].endswith(("ParityError", "AssertionError"))
+    return "caught" if verdict or by_case else "crashed"
 
 
 @contextmanager
