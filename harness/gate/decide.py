@@ -1,17 +1,19 @@
 """From the evidence to one verdict on the cases and the coverage."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
 from harness.coverage.data import Executed
 from harness.coverage.parallel.status import ParallelPatch, parallel_status
 from harness.coverage.patch.assessment import CoverageVerdict, judge
+from harness.coverage.patch.lines import FileCoverage
 from harness.coverage.patch.reports import LazyReport
 from harness.coverage.patch.source import analyse
 from harness.gate.evidence import Evidence, as_executed, is_passing_comparison, is_skip, is_undeclared_skip
 from harness.gate.protocol import Place
+from harness.gate.reuse.analyses import analyse_changed
 from harness.gate.target import Target
 from harness.report.summary import CaseLabel, CaseSummary, Summary
 from harness.results import CaseResult
@@ -50,7 +52,13 @@ def decide(
     summary = decide_cases(evidence)
     nothing = Executed(arcs=frozenset() if target.stamp.branch else None)
     ran = as_executed(evidence.ran)
-    ours = LazyReport.of("the cases' coverage", {p: nothing | ran.get(p, nothing) for p in target.files})
+
+    def read(wanted: Container[str]) -> dict[str, FileCoverage]:
+        return analyse_changed(
+            target.checkout, {p: nothing | ran.get(p, nothing) for p in target.files if p in wanted}
+        )
+
+    ours = LazyReport("the cases' coverage", frozenset(target.files), read, {})
     verdict = judge(patch.criteria, [ours, *others])
     compared = {path: Executed.decode(evidence.compared.get(path, "")).numbers() for path in patch.files}
     findings = patch.findings(compared, evidence.jobs, evidence.results.devices)

@@ -168,7 +168,8 @@ def test_reused_coverage_follows_its_lines_in_another_clone(repository, capfd, b
     ran = gate(clone)
     assert reused(ran) == {"test_total"}, ran.output
     with_reuse = verdict(clone, ran)
-    whole = gate(clone, "--no-reuse")
+    shutil.rmtree(os.environ["XDG_CACHE_HOME"])
+    whole = gate(clone)
     assert (reused(whole), verdict(clone, whole)) == (set(), with_reuse)
 
 
@@ -290,6 +291,13 @@ def test_other_settings_and_new_plugins_run_everything(repository, monkeypatch):
     assert outcomes(gate(repository)) == {"test_total": "failed"}
 
 
+def test_a_file_is_analysed_again_under_other_exclusions(repository):
+    open_pull_request(repository)
+    assert gate(repository).patch[0] == 6
+    repository.write({".coveragerc": "[report]\nexclude_also = rank.index\n"})
+    assert gate(repository).patch[0] == 4
+
+
 def test_an_output_folder_hides_no_input(repository):
     open_pull_request(repository)
     assert gate(repository, "--output", ".").status == 0
@@ -312,7 +320,7 @@ def test_a_damaged_or_unwritable_cache_is_only_slower(repository):
     open_pull_request(repository)
     expected = verdict(repository, gate(repository))
     folder = Path(os.environ["XDG_CACHE_HOME"], "pytest-multigpu/results")
-    objects = list(folder.glob("objects/*"))
+    objects = sorted(folder.glob("*/*"), key=lambda file: file.parent.name != "objects")
     contents = [file.read_bytes() for file in objects]
     for file, content in zip(objects, [b"", contents[0][:-3], *contents[1:]], strict=False):
         file.write_bytes(content)

@@ -75,11 +75,12 @@ def test_an_error_in_a_function_that_never_ran_reaches_the_import(body):
 
 def test_a_full_store_keeps_what_was_used_last(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "MAX_BYTES", 2500)
-    kept = store.Store(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    kept = store.Store()
     contents = [bytes(range(256)) * n + os.urandom(700) for n in range(4)]
     names = [kept.write(content) for content in contents]
     for age, name in enumerate(names):
-        os.utime(tmp_path / "objects" / name, (age, age))
+        os.utime(kept.folder / "objects" / name, (age, age))
     assert kept.read(names[0]) == contents[0]
     kept.prune()
     assert kept.names("objects") == names[:1]

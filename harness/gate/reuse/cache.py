@@ -27,8 +27,6 @@ MAX_RESULTS_PER_CASE = 4
 
 
 class ResultCache:
-    """It lies outside the checkout, so that no patch can bring results of its own."""
-
     def __init__(
         self,
         target: Target,
@@ -42,7 +40,7 @@ class ResultCache:
         with tempfile.TemporaryFile() as file:
             self._started = fstat(file.fileno()).st_ctime_ns  # Files get their times from a coarser clock.
         self.data_places = data_places(target.checkout, outputs)
-        self._root, self._store = target.checkout.root, Store(cache_folder() / "results")
+        self._root, self._store = target.checkout.root, Store()
         states = States(self._root)
         self._key = run_key(target, settings, arguments, bases, states)
         self._lookup = Lookup(self._store, self._key, target, states)

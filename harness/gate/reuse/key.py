@@ -39,16 +39,22 @@ def run_key(
 ) -> str:
     checkout, early = target.checkout, early_variables(os.environ)
     settings_files = [path for path in checkout.files if PurePosixPath(path).name in FILE_NAMES]
-    own_files = sorted(Path(harness.__file__).parent.rglob("*.py"))
     key = (
         (checkout.first_commits(), Path.cwd(), target.stamp.sources, target.stamp.branch),
         [(base.commit, base.accepted) for base in bases],
         _options(arguments, settings.paths),
-        [states.of(f"read {path}") for path in (*sorted(settings_files), settings.file or "", *own_files)],
+        [
+            states.of(f"read {path}")
+            for path in (*sorted(settings_files), settings.file or "", *harness_files())
+        ],
         sorted(item for item in os.environ.items() if item[0] in early or item[0].startswith(_VARIABLES)),
         (sys.version, platform.machine(), installed_packages(), _cards()),
     )
     return digest(states.portable(ascii(key)).encode())
+
+
+def harness_files() -> list[Path]:
+    return sorted(Path(harness.__file__).parent.rglob("*.py"))
 
 
 def _options(arguments: Sequence[str], paths: Sequence[str]) -> list[str]:

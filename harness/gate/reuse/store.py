@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from harness import stored
+from harness.paddle.environment import cache_folder
 
 T = TypeVar("T")
 
@@ -28,8 +29,10 @@ def digest(content: bytes) -> str:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """It lies outside the checkout, so that no patch can bring results of its own."""
+
+    def __init__(self) -> None:
+        self.folder = cache_folder() / "results"
 
     def read(self, name: str, shelf: str = _OBJECTS) -> bytes:
         file = self.folder / shelf / name
