@@ -67,6 +67,8 @@ def workflow(assets, tmp_path):
         ("PT", "tp2", ""),
         ("PT", "sharding2-stage2", "B23,B106"),
         ("DPO", "tp2", ""),
+        ("DPO", "pp2", ""),
+        ("DPO", "sharding2", "B106"),
         pytest.param("PT", "sharding2", "B23", marks=known_bug("B106", symptom=r"first: +evaluated eval_")),
         pytest.param("PT", "dp2-tp2", "", marks=known_bug("B37", symptom=SAVES_ALONE)),
     ],
@@ -74,11 +76,6 @@ def workflow(assets, tmp_path):
 def test_workflow(parity, workflow, stage, layout, workarounds):
     result = parity(workflow(stage), layout, workarounds=workarounds)
     check_whole_run(result)
-
-
-def test_training_alone(parity, workflow):
-    """In a pipeline, DPO's evaluated log-probabilities differ from one card's, for an unknown cause."""
-    parity(workflow("DPO", **NO_EVALUATION), "pp2")
 
 
 def test_lora(parity, workflow):

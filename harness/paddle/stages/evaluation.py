@@ -52,7 +52,8 @@ def shorten_evaluation(rank: Rank, trainer: Any) -> None:
     """
     arguments = trainer.args
     batch = global_batch(arguments)
-    if rank.layout.pp == 1:
+    # PaddleNLP's pipeline cuts a batch into its micro-batches. PaddleFormers' reads them one by one.
+    if rank.layout.pp == 1 or hasattr(arguments, "pipeline_model_parallel_size"):
         arguments.per_device_eval_batch_size = arguments.per_device_train_batch_size
     reads = batch // (arguments.per_device_eval_batch_size * arguments.dataset_world_size)
 
