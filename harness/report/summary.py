@@ -134,7 +134,7 @@ def _text(summary: Summary) -> Iterator[str]:
     if summary.cases is not None:
         yield f"cases: {case_counts(summary.cases)}"
         for case in summary.cases:
-            if case.outcome != "passed":
+            if case.outcome != "passed" and not (case.reused and case.outcome == "known bug"):
                 reason = case.message.strip().partition("\n")[0]
                 yield f"  {case.outcome}: {case.id}" + (f": {reason}" if reason else "")
     if verdict := summary.coverage:
