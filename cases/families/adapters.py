@@ -20,7 +20,11 @@ _SHARD = "peft_model-00001-of-00001.safetensors"
 def save(rank: Rank, model: Any, options: Mapping[str, Any], folder: Path) -> None:
     """Write a seeded adapter as ``save_pretrained`` does, and as a unified checkpoint holds it."""
     adapted = _new(model, options, folder)
-    seed_weights(rank, adapted)
+    # Without `splits`, the harness would go by the weights that it found before the adapter was added.
+    seed_weights(rank, adapted, splits={})
+    assert all(weight.any() for weight in map(paddle.Tensor.numpy, adapted.parameters())), (
+        "zeros hide a bad load"
+    )
     for files in ("pdparams", "shards"):
         adapted.save_pretrained(str(folder / f"adapter-{files}"))
     if options["kind"] in ("LoRA", "Prefix"):
