@@ -72,6 +72,8 @@ def test_parallel(source):
         "import paddle\ndef f(x):\n    return paddle.rank(x) + paddle.gather(x, 0) + x.broadcast_to([2])",
         "def bpe(self, pair):\n    rank = self.bpe_ranks[pair]\n    return rank",
         "def f(self):\n    return self.sp_model.encode(self.sep_token)",
+        "def is_control(char):\n    cp = ord(char)\n    return cp < 32",
+        "def f(config):\n    return MPNetModel(config), PPMiniLMModel(config)",
         "def f1(tp, fp, fn):\n    return 2 * tp / (2 * tp + fp + fn)",
         "import multiprocessing as mp\ndef f():\n    return mp.Pool(), mp.Barrier(2)",
         "import paddle\ndef f(a, b):\n    dist = paddle.meshgrid(a, b)\n    return dist",

@@ -27,6 +27,7 @@ def stock_model(family, name, lora=False, **config):
         built = getattr(importlib.import_module(f"paddlenlp.transformers.{family}.{module}"), name + suffix)
         model = built(model_config(built.config_class, rank, recipe))
         if lora:
+            seed_weights(rank, model)  # The adapters are added to a model that the helpers know already.
             model = LoRAModel(model, LoRAConfig(target_modules=[".*_proj"], r=6))
         seed_weights(rank, model)
         train_on_text(rank, recipe, Trainer, model=model, args=options)

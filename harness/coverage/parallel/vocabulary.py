@@ -39,6 +39,7 @@ _PARALLEL = _any_of(
 #: Phrases in which those words mean something else. They are taken out of a name before it is read.
 _OTHER_MEANING = _any_of(
     "(lora|vera|lokr|low|full|svd|dt|step|bpe|mergeable|merge|token|matrix|operand|tensor|reciprocal)_ranks?",
+    "mp_net|pp_(mini_lm|ocr[a-z0-9]*|structure)",
     "parallel_(attn|residual|corpus|sentences)",
     "shard(s|ed)?_(files?|file_?names?|size|checkpoint|index|metadata|format|merge)|checkpoint_shard",
     "(paddle|numpy|torch)_(rank|broadcast)|(threading|multiprocessing|joblib|subprocess)(_[a-z0-9]+)*",
@@ -48,6 +49,7 @@ _AMBIGUOUS = (
     (_any_of("ranks?"), _any_of("lora|vera|lokr|svd|low_rank|bpe|tokenizer|tokenize|ranking|mrr")),
     (_any_of("tp"), _any_of("recall|f1|tn|metrics?", _alone("precision"))),
     (_any_of("sp"), _any_of("tokenizer|tokenize|sentencepiece")),
+    (_any_of("cp"), _any_of("ord|chr|chars?|unicodedata|tokenizer|tokenize")),
     (_any_of("ep"), _any_of("epochs?|entry_points")),
     (_any_of("dp"), _any_of("tokenizer|tokenize|lcs|edit_distance|levenshtein|viterbi")),
 )

@@ -56,12 +56,29 @@ def whole_value(tensor: Any) -> Any:
         )._local_value()
 
 
+@dataclass(frozen=True)
+class _Placed:
+    paths: set[str]
+    splits: Mapping[str, Split]
+    weights: list[Weight]
+
+
 def place_weights(model: Any, splits: Mapping[str, Split] | None = None) -> list[Weight]:
-    """The weights that this rank holds. The answer stays with the model, so `splits` is given once."""
+    """The weights that this rank holds.
+
+    The answer stays with the model until it gains a weight, such as an adapter's. So `splits` is given once.
+    """
     model = unwrapped(model)
-    if splits is None and _REMEMBERED in vars(model):
-        weights: list[Weight] = vars(model)[_REMEMBERED]
-        return weights
+    paths = {path for path, _ in model.named_parameters()}
+    known: _Placed | None = vars(model).get(_REMEMBERED)
+    if splits is None and known and paths <= known.paths:
+        return known.weights
+    splits = known.splits if splits is None and known else splits or {}
+    vars(model)[_REMEMBERED] = placed = _Placed(paths, splits, _place(model, splits))
+    return placed.weights
+
+
+def _place(model: Any, splits: Mapping[str, Split]) -> list[Weight]:
     parameters = parameter_names(model)
     actions = _checkpoint_splitters(model)
     tied = {id(weight) for weight, _ in tied_across_stages(model)}
@@ -69,14 +86,13 @@ def place_weights(model: Any, splits: Mapping[str, Split] | None = None) -> list
     too_wide, weights = _wider_than_their_readers(parameters), []
     for name, parameter in parameters.items():
         if not parameter.is_dist():
-            known = [*(splits or {}).items(), *(fusions.items() if _is_split(parameter) else ())]
+            known = [*splits.items(), *(fusions.items() if _is_split(parameter) else ())]
             stated = next((split for pattern, split in known if fnmatchcase(name, pattern)), None)
             fused = bool(_FUSED_NAME.search(name)) or name.rpartition(".")[0] in too_wide
             hints = _Hints(stated, _action_for(name, actions), fused, id(parameter) in tied)
             weights.append(Weight(name, parameter, _fleet_region(name, parameter, hints)))
         elif dist.get_rank() in parameter.process_mesh.process_ids:
             weights.append(Weight(name, parameter, mesh_region(parameter)))
-    vars(model)[_REMEMBERED] = weights
     return weights
 
 
