@@ -69,7 +69,9 @@ def place_weights(model: Any, splits: Mapping[str, Split] | None = None) -> list
     The answer stays with the model until it gains a weight, such as an adapter's. So `splits` is given once.
     """
     model = unwrapped(model)
-    paths = {path for path, _ in model.named_parameters()}
+    # `named_parameters` raises on eager weights while a program is being built.
+    layers = model.named_sublayers(include_self=True)
+    paths = {f"{path}.{name}" for path, layer in layers for name in layer._parameters}
     known: _Placed | None = vars(model).get(_REMEMBERED)
     if splits is None and known and paths <= known.paths:
         return known.weights
