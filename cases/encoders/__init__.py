@@ -1,0 +1,1 @@
+"""Models whose only parallel code is fleet's recompute."""
