@@ -14,7 +14,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 from harness import Rank
 from harness.paddle import init_fleet, local_batch, seed_weights, watch
 
-from .table import HIDDEN, MEMORY, Stack
+from .table import HIDDEN, MASK, MEMORY, Stack
 
 BATCH = 6
 _SWITCHES = ("gradient_checkpointing", "enable_recompute")
@@ -36,7 +36,8 @@ class TwoPasses(paddle.nn.Layer):
 
     def forward(self, inputs: Any, memory: Any) -> Any:
         accepted = inspect.signature(self.stack.forward).parameters
-        given = {name: memory if value == MEMORY else value for name, value in self._row.keywords.items()}
+        tensors = {MEMORY: memory, MASK: paddle.ones(inputs.shape[:2])}
+        given = {name: tensors.get(value, value) for name, value in self._row.keywords.items()}
         outputs = []
         for first in (True, False):
             for owner in (

@@ -11,8 +11,8 @@ SIZES = {
     "num_hidden_layers": 2,
     "num_attention_heads": HEADS,
 }
-#: An input that is no constant: a second sequence to attend to.
-MEMORY = "memory"
+#: The inputs that are tensors: a second sequence to attend to, and a mask that hides no token.
+MEMORY, MASK = "memory", "mask"
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ STACKS = [
         "ErnieModel",
         "ErnieConfig",
         SIZES | {"vocab_size": 7, "max_position_embeddings": TOKENS},
+        {"attention_mask": MASK},
         first_argument="inputs_embeds",
         unused="embeddings.word_embeddings",
     ),
