@@ -19,7 +19,7 @@ multigpu-spawn: $(VENV)/.built
 		'cases/llama_pir_sp/test_llama.py::test_llama[tp2-sp-pir]' $(ARGS)
 
 multigpu-formers: .venv-formers/.built
-	.venv-formers/bin/pytest -m multigpu cases/formers $(ARGS)
+	.venv-formers/bin/pytest -m multigpu $(WORKERS) cases/formers $(ARGS)
 
 test: $(VENV)/.built
 	$(VENV)/bin/pytest $(WORKERS) tests $(ARGS)

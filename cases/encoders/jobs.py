@@ -36,7 +36,7 @@ class TwoPasses(paddle.nn.Layer):
 
     def forward(self, inputs: Any, memory: Any) -> Any:
         accepted = inspect.signature(self.stack.forward).parameters
-        tensors = {MEMORY: memory, MASK: paddle.ones(inputs.shape[:2])}
+        tensors = {MEMORY: memory, MASK: paddle.zeros([len(inputs), 1, 1, inputs.shape[1]])}
         given = {name: tensors.get(value, value) for name, value in self._row.keywords.items()}
         outputs = []
         for first in (True, False):

@@ -78,6 +78,13 @@ STACKS = [
     Stack("clipseg.modeling", "CLIPSegEncoder", "CLIPSegVisionConfig"),
     Stack("dpt.modeling", "DPTViTEncoder", "DPTConfig"),
     Stack(
+        "ernie_layout.modeling",
+        "ErnieLayoutEncoder",
+        "ErnieLayoutConfig",
+        SIZES | {"has_relative_attention_bias": False, "has_spatial_attention_bias": False},
+        {"attention_mask": MASK},
+    ),
+    Stack(
         "mamba.modeling",
         "MambaModel",
         "MambaConfig",

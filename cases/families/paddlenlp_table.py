@@ -182,9 +182,10 @@ FAMILIES = (
             Run("tp2-pp2-sp"),
             Run("tp2-sp", api="auto"),
             Run("pp2-pir", api="auto"),
-            Run("tp2", "unfused", api="network", config=UNFUSED),
+            Run("tp2", api="network"),
+            # The plan for tp names only the fused weight, and would leave q, k and v whole.
+            Run("pp2-pir", "unfused", api="network", config=UNFUSED),
             Run("pp2", "unfused", config=UNFUSED),
-            Run("pp2-pir", api="network"),
             Run("tp2", bug=marks.unmapped(r"lm_head\.weight")),
             Run("pp2", bug=marks.NORM_DECAY),
             Run("single", switches=RECOMPUTE | {"recompute_granularity": "full_attn"}, bug=marks.NESTED),
