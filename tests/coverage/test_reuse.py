@@ -275,6 +275,21 @@ def test_a_case_depends_on_what_an_earlier_one_made_for_it(repository, test, mak
     assert reused(ran) == {"test_total"}
 
 
+BUSY = """
+def test_busy(launch):
+    def read_often(_):
+        for _ in range(6000):
+            open("rows.txt").read()
+    launch(read_often, "single")
+"""
+
+
+def test_more_reads_than_the_kernel_queues_do_not_stop_reuse(repository):
+    open_pull_request(repository, PARITY + BUSY, {"rows.txt": "1"})
+    first = gate(repository, pytest_args=("tests", "-n2"))
+    assert reused(gate(repository)) == {"test_total", "test_busy"}, first.output
+
+
 def test_other_settings_and_new_plugins_run_everything(repository, monkeypatch):
     open_pull_request(repository)
     gate(repository, pytest_args=("tests", "-n2"))

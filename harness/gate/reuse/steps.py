@@ -4,9 +4,13 @@ Python does not report the files that native code opens. The kernel does, throug
 them. So a case depends on each data file of the checkout that anyone read while it ran.
 """
 
-import os
+import select
+import sys
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,6 +23,8 @@ from harness.plugin.outcomes import CASE
 from harness.plugin.run_time_fixtures import all_fixtures
 
 _READ = flags.ACCESS | flags.CLOSE_NOWRITE
+#: Waking for each event would cost more than reading them.
+_BATCH_SECONDS = 0.01
 
 
 class StepRecorder:
@@ -29,14 +35,16 @@ class StepRecorder:
         self._steps: list[Step] = []
         self._named: list[str] = []
         self._temporary: tuple[str, ...] = ()
-        self._inotify: INotify | None = None
+        self._opened: _OpenedFiles | None = None
         try:
-            self._inotify = inotify = INotify()
-            mask = _READ | flags.OPEN | flags.MODIFY
-            self._places = {inotify.add_watch(place, mask): place for place in data_places}
+            self._opened = _OpenedFiles(data_places)
         except OSError as error:
-            self._inotify = None
             tracer.note("doubt", f"inotify cannot watch the checkout's data files ({error.strerror})")
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        if self._opened and session.config.pluginmanager.has_plugin("dsession"):
+            self._opened.stop()  # xdist's controller runs no case.
+            self._opened = None
 
     def steps(self) -> Steps:
         collection, *cases = self._steps or [self._step("")]
@@ -66,21 +74,57 @@ class StepRecorder:
                     self._named += identity.files
 
     def _step(self, case: str, *, leaves_state: bool = False) -> Step:
-        opened, named, self._named = tuple(self._opened()), tuple(self._named), []
-        return Step(case, self._tracer.cut(), opened, named, leaves_state)
+        opened = self._opened.take() if self._opened else ()
+        if opened is None:
+            self._tracer.note("doubt", "more of the checkout's files were opened than inotify could report")
+        named, self._named = tuple(self._named), []
+        return Step(case, self._tracer.cut(), opened or (), named, leaves_state)
 
-    def _opened(self) -> Iterator[str]:
-        masks: dict[str, int] = defaultdict(int)
-        for event in self._inotify.read(timeout=0) if self._inotify else ():
-            if event.mask & flags.Q_OVERFLOW:
-                self._tracer.note(
-                    "doubt", "more of the checkout's files were opened than inotify could report"
-                )
-            elif not event.mask & flags.ISDIR and not event.name.endswith(".py"):
-                masks[os.path.normpath(f"{self._places[event.wd]}/{event.name}")] |= event.mask
-        for path, mask in masks.items():
-            if (mask & _READ or (mask & flags.OPEN and not mask & flags.MODIFY)) and Path(path).is_file():
-                yield path
+
+class _OpenedFiles:
+    """A thread empties the kernel's short queue for as long as the process lives."""
+
+    def __init__(self, places: Sequence[str]) -> None:
+        self._inotify, self._lock = INotify(), threading.Lock()
+        self._places = {
+            self._inotify.add_watch(place, _READ | flags.OPEN | flags.MODIFY): place for place in places
+        }
+        self._masks: dict[tuple[int, str], int] = defaultdict(int)
+        threading.Thread(target=self._keep_up, name="multigpu-inotify", daemon=True).start()
+
+    def take(self) -> tuple[str, ...] | None:
+        """The data files that were read since the last call, or None if the kernel has dropped some."""
+        self._collect()
+        with self._lock:
+            masks, self._masks = self._masks, defaultdict(int)
+        if any(mask & flags.Q_OVERFLOW for mask in masks.values()):
+            return None
+        read = (
+            key
+            for key, mask in masks.items()
+            if mask & _READ or (mask & flags.OPEN and not mask & flags.MODIFY)
+        )
+        return tuple(str(path) for watch, name in read if (path := Path(self._places[watch], name)).is_file())
+
+    def stop(self) -> None:
+        for watch in self._places:
+            with suppress(OSError):  # Its folder may be gone.
+                self._inotify.rm_watch(watch)
+
+    def _keep_up(self) -> None:
+        sys.settrace(None)  # Measuring this thread would only slow it.
+        poller = select.poll()
+        poller.register(self._inotify, select.POLLIN)
+        while poller.poll():
+            self._collect()
+            time.sleep(_BATCH_SECONDS)
+
+    def _collect(self) -> None:
+        folder = int(flags.ISDIR)
+        with self._lock:
+            for event in self._inotify.read(timeout=0):
+                if not event.mask & folder and not event.name.endswith(".py"):
+                    self._masks[event.wd, event.name] |= event.mask
 
 
 def _shared_state(item: pytest.Item) -> set[tuple[str, int, int]]:
